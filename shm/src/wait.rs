@@ -1,0 +1,100 @@
+//! The one way to wait: spin briefly, yield for a while, then sleep on a doorbell.
+
+use std::cell::Cell;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use crate::Doorbell;
+
+const SPIN: Duration = Duration::from_micros(2);
+const POLLS_PER_CLOCK_READ: u32 = 16;
+/// Yielding lets a peer on the same core run at once, without the cost of a sleep and a wake-up.
+const YIELD: Duration = Duration::from_micros(60);
+/// A yield this slow gave a whole time slice to a busy process. Sleeping would have been faster,
+/// since a woken thread goes first.
+const SLOW_YIELD: Duration = Duration::from_micros(500);
+const SHORTEST_YIELD_BAN: Duration = Duration::from_millis(2);
+const LONGEST_YIELD_BAN: Duration = Duration::from_millis(500);
+
+thread_local! {
+    /// When this thread's last ban on yielding ends, and how long it was.
+    static YIELD_BAN: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
+}
+
+/// Waits until `ready`, which whoever makes it true announces on `bell` with `target` or more.
+/// Returns false if `deadline` came first.
+#[inline]
+pub fn wait_until(
+    bell: &Doorbell,
+    target: u64,
+    deadline: Option<Instant>,
+    mut ready: impl FnMut() -> bool,
+) -> bool {
+    if ready() || (has_spare_core() && spin(&mut ready)) || yield_for_a_while(deadline, &mut ready)
+    {
+        return true;
+    }
+    loop {
+        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        if timeout == Some(Duration::ZERO) {
+            return ready();
+        }
+        bell.sleep(target, timeout, &mut ready);
+        if ready() {
+            return true;
+        }
+    }
+}
+
+/// With one core, by affinity or quota, a spinner only delays the process that it waits for.
+#[inline]
+fn has_spare_core() -> bool {
+    static SPARE: OnceLock<bool> = OnceLock::new();
+    *SPARE
+        .get_or_init(|| std::thread::available_parallelism().map_or(true, |cores| cores.get() > 1))
+}
+
+#[inline]
+fn spin(ready: &mut impl FnMut() -> bool) -> bool {
+    let mut start = None;
+    loop {
+        for _ in 0..POLLS_PER_CLOCK_READ {
+            std::hint::spin_loop();
+            if ready() {
+                return true;
+            }
+        }
+        let now = Instant::now();
+        if now - *start.get_or_insert(now) >= SPIN {
+            return false;
+        }
+    }
+}
+
+fn yield_for_a_while(deadline: Option<Instant>, ready: &mut impl FnMut() -> bool) -> bool {
+    let mut now = Instant::now();
+    if YIELD_BAN.get().is_some_and(|(end, _)| now < end) {
+        return false;
+    }
+    let end = deadline.map_or(now + YIELD, |deadline| deadline.min(now + YIELD));
+    while now < end {
+        std::thread::yield_now();
+        let before = std::mem::replace(&mut now, Instant::now());
+        if now - before > SLOW_YIELD {
+            ban_yielding(before, now);
+        }
+        if ready() {
+            return true;
+        }
+    }
+    false
+}
+
+/// One slow yield may be chance, so bans start short and grow while they keep being needed.
+fn ban_yielding(yielded_at: Instant, now: Instant) {
+    let length = match YIELD_BAN.get() {
+        Some((end, length)) if yielded_at < end + length => (length * 4).min(LONGEST_YIELD_BAN),
+        _ => SHORTEST_YIELD_BAN,
+    };
+    YIELD_BAN.set(Some((now + length, length)));
+}
