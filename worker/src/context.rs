@@ -1,0 +1,247 @@
+//! What a kernel sees of its task and its worker.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::cell::Cell;
+
+use bytemuck::Pod;
+use serde::Serialize;
+
+use crate::executor::Running;
+use crate::fault::KillPoint;
+use crate::protocol::binding_key;
+use crate::rules::at_argument;
+use crate::{Access, Code, ElementType, Error, Result, WorkerId};
+
+/// A kernel in the dynamic form. It appends its reply to the vector.
+pub type KernelFn = Box<dyn Fn(&Context<'_>, &mut Vec<u8>) -> Result<()> + Send + Sync>;
+/// An init hook in the dynamic form. It returns the worker's state.
+pub type InitFn = Box<dyn Fn(&WorkerInfo) -> Result<Box<dyn Any>> + Send + Sync>;
+
+/// Who a worker is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct WorkerInfo {
+    /// Its place in the runtime.
+    pub id: WorkerId,
+    /// Its index among the workers of its kind: chips, or hosts.
+    pub rank: usize,
+    /// How many workers of its kind there are.
+    pub world_size: usize,
+    /// How many times they have been restarted together.
+    pub epoch: u32,
+    /// How many workers held this place before it.
+    pub incarnation: u32,
+}
+
+/// How an argument has been handed out during this call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Loan {
+    None,
+    Shared,
+    Exclusive,
+}
+
+/// A kernel's view of its task. A typed kernel gets it by taking `&Context` first.
+pub struct Context<'a> {
+    task: &'a Running<'a>,
+    loans: &'a [Cell<Loan>],
+    state: Cell<Option<&'a mut dyn Any>>,
+}
+
+impl<'a> Context<'a> {
+    #[inline]
+    pub(crate) fn new(
+        task: &'a Running<'a>,
+        loans: &'a [Cell<Loan>],
+        state: &'a mut dyn Any,
+    ) -> Self {
+        Self { task, loans, state: Cell::new(task.command.state.map(|_| state)) }
+    }
+
+    /// The worker that runs the kernel.
+    pub fn worker(&self) -> &WorkerInfo {
+        &self.task.worker.info
+    }
+
+    /// Whether the task's deadline has passed, or the runtime is closing. A kernel that returns
+    /// soon afterwards fails, whatever it returns, but its worker lives.
+    pub fn should_stop(&self) -> bool {
+        self.task.should_stop()
+    }
+
+    /// This task's rank within its group task; 0 outside one.
+    pub fn rank(&self) -> usize {
+        self.task.command.rank.unwrap_or(0)
+    }
+
+    /// The number of ranks in its group task; 1 outside one.
+    pub fn group_size(&self) -> usize {
+        self.task.command.group().len().max(1)
+    }
+
+    /// Waits until every rank of the group task has entered this barrier.
+    ///
+    /// # Errors
+    /// `UPSTREAM_FAILED` if another rank has failed, `INVALID_PROGRAM` if it has returned, and
+    /// `DEADLINE_EXCEEDED` if the task must stop. The task then fails, whatever the kernel returns.
+    pub fn barrier(&self) -> Result<()> {
+        self.task.barriers.enter(self.task)
+    }
+
+    /// The task's parameters, as bytes.
+    pub fn parameters(&self) -> &[u8] {
+        self.task.command.payload
+    }
+
+    /// The number of buffer arguments, without bound ones.
+    #[inline]
+    pub fn buffer_count(&self) -> usize {
+        self.task.args.len() - self.task.command.bound.len()
+    }
+
+    /// Buffer argument `position`, for reading.
+    ///
+    /// # Errors
+    /// `TYPE_MISMATCH` if it was submitted as another type, `ACCESS_DENIED` if as write-only, and
+    /// `ALIASED_WRITE` if this call has taken it for writing.
+    #[inline]
+    pub fn read<T: Pod>(&self, position: usize) -> Result<&[T]> {
+        self.slice(self.unbound(position)?).map_err(|error| at_argument(error, position))
+    }
+
+    /// Buffer argument `position`, for writing. A call can take it once.
+    ///
+    /// # Errors
+    /// `TYPE_MISMATCH` if it was submitted as another type, `ACCESS_DENIED` if for reading only,
+    /// and `ALIASED_WRITE` if this call has taken it before.
+    #[inline]
+    #[allow(clippy::mut_from_ref)]
+    pub fn write<T: Pod>(&self, position: usize) -> Result<&mut [T]> {
+        self.slice_mut(self.unbound(position)?).map_err(|error| at_argument(error, position))
+    }
+
+    /// The buffer bound to the worker's state as `name`, for reading.
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` if none is, or the task did not take the state; else as [`Self::read`].
+    pub fn bound<T: Pod>(&self, name: &str) -> Result<&[T]> {
+        self.slice(self.bound_position(name)?)
+            .map_err(|error| error.within(format_args!("bound buffer {name:?}")))
+    }
+
+    /// The buffer bound to the worker's state as `name`, for writing. A call can take it once.
+    ///
+    /// # Errors
+    /// As [`Self::bound`] and [`Self::write`].
+    #[allow(clippy::mut_from_ref)]
+    pub fn bound_mut<T: Pod>(&self, name: &str) -> Result<&mut [T]> {
+        self.slice_mut(self.bound_position(name)?)
+            .map_err(|error| error.within(format_args!("bound buffer {name:?}")))
+    }
+
+    /// The worker's state, as its init hook made it. A call can take it once.
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` if the task was not submitted with it; `TYPE_MISMATCH` if it is no `S`.
+    #[allow(clippy::mut_from_ref)]
+    pub fn state<S: 'static>(&self) -> Result<&mut S> {
+        let Some(state) = self.state.take() else {
+            return Err(Error::invalid(
+                "the worker's state was not passed to this task, or is taken already",
+            ));
+        };
+        state.downcast_mut().ok_or_else(|| {
+            let name = std::any::type_name::<S>();
+            Error::new(
+                Code::TypeMismatch,
+                format!("the worker's init hook did not make a `{name}`"),
+            )
+        })
+    }
+
+    #[inline]
+    fn unbound(&self, position: usize) -> Result<usize> {
+        let count = self.buffer_count();
+        if position < count {
+            Ok(position)
+        } else {
+            Err(Error::invalid(format!(
+                "there is no buffer argument {position}: the task has {count}"
+            )))
+        }
+    }
+
+    fn bound_position(&self, name: &str) -> Result<usize> {
+        let key = binding_key(name);
+        let index = self.task.command.bound.iter().position(|bound| *bound == key);
+        index.map(|index| self.buffer_count() + index).ok_or_else(|| {
+            Error::invalid(format!("no buffer is bound as {name:?}; bind it to the state, and pass the state to the task"))
+        })
+    }
+
+    #[inline]
+    fn slice<T: Pod>(&self, position: usize) -> Result<&[T]> {
+        if self.task.args[position].access() == Access::Write {
+            return Err(Error::new(
+                Code::AccessDenied,
+                "it is read, but was submitted as write-only",
+            ));
+        }
+        // SAFETY: a checked argument, which no other task writes, and this call has not lent out
+        // for writing.
+        Ok(unsafe { &*self.lend(position, Loan::Shared)? })
+    }
+
+    #[inline]
+    #[allow(clippy::mut_from_ref)]
+    fn slice_mut<T: Pod>(&self, position: usize) -> Result<&mut [T]> {
+        self.task.args[position].writable()?;
+        // SAFETY: a checked, written argument, which overlaps no other and is lent out just once.
+        Ok(unsafe { &mut *self.lend(position, Loan::Exclusive)? })
+    }
+
+    #[inline]
+    fn lend<T: Pod>(&self, position: usize, loan: Loan) -> Result<*mut [T]> {
+        let (arg, wanted) = (&self.task.args[position], ElementType::of::<T>()?);
+        if arg.element() != wanted {
+            let message = format!("the kernel takes {wanted}, but {} was submitted", arg.element());
+            return Err(Error::new(Code::TypeMismatch, message));
+        }
+        if !matches!(
+            (self.loans[position].get(), loan),
+            (Loan::None, _) | (Loan::Shared, Loan::Shared)
+        ) {
+            return Err(Error::new(Code::AliasedWrite, "it is taken twice, and once for writing"));
+        }
+        let span = arg.readable();
+        let start = span.host_pointer()?;
+        self.loans[position].set(loan);
+        Ok(std::ptr::slice_from_raw_parts_mut(start.cast(), span.len as usize / size_of::<T>()))
+    }
+}
+
+impl std::fmt::Debug for Context<'_> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Context").field("worker", self.worker()).finish_non_exhaustive()
+    }
+}
+
+/// How buffer argument `position` was submitted.
+pub fn submitted_access(context: &Context<'_>, position: usize) -> Option<Access> {
+    context.task.args.get(position).map(|arg| arg.access())
+}
+
+/// Dies here if a test has asked for that.
+pub fn reach_kill_point(context: &Context<'_>, name: &str) {
+    context.task.worker.faults.reach(&KillPoint::Named(name.into()));
+}
+
+/// The refusal of a handle to the state of an `incarnation` that has died.
+#[cold]
+pub fn stale_state(worker: WorkerId, incarnation: u32) -> Error {
+    let message = format!(
+        "the state died with incarnation {incarnation} of {worker}; take a new handle and bind its buffers again"
+    );
+    Error::new(Code::StaleHandle, message).with(|facts| facts.worker = Some(worker))
+}

@@ -1,0 +1,119 @@
+//! The types of buffers' elements.
+
+use std::any::TypeId;
+use std::fmt;
+
+use bytemuck::Pod;
+use chipfork_shm::BASE_ALIGNMENT;
+use half::{bf16, f16};
+
+use crate::{Error, Result};
+
+/// A number type, or any other `Pod` type by its size and alignment.
+///
+/// Bytes go with everything: a buffer of `u8` can be seen as any type, and any buffer as `u8`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ElementType(u16);
+
+// From the top: 3 bits for the alignment's logarithm, 1 that marks a record, and 12 for a record's
+// size or a number type's index. A number's size is its alignment.
+const ALIGNMENT_SHIFT: u32 = 13;
+const RECORD: u16 = 1 << 12;
+const MAX_RECORD_BYTES: usize = RECORD as usize - 1;
+
+macro_rules! numbers {
+    ($($index:literal $name:ident $type:ident,)*) => {
+        impl ElementType {
+            $(
+                #[doc = concat!("`", stringify!($type), "`")]
+                pub const $name: Self = Self((size_of::<$type>().ilog2() as u16) << ALIGNMENT_SHIFT | $index);
+            )*
+
+            #[inline]
+            fn number_of<T: 'static>() -> Option<Self> {
+                $(if TypeId::of::<T>() == TypeId::of::<$type>() { return Some(Self::$name) })*
+                None
+            }
+
+            fn number_name(self) -> Option<&'static str> {
+                match self {
+                    $(Self::$name => Some(stringify!($type)),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+numbers! {
+    0 U8 u8, 1 I8 i8, 2 U16 u16, 3 I16 i16, 4 U32 u32, 5 I32 i32, 6 U64 u64, 7 I64 i64,
+    8 F16 f16, 9 BF16 bf16, 10 F32 f32, 11 F64 f64,
+}
+
+impl ElementType {
+    /// The element type of `T`.
+    ///
+    /// # Errors
+    /// `NOT_SUPPORTED` unless `T` has 1 to 4,095 bytes and an alignment of at most 64.
+    #[inline]
+    pub fn of<T: Pod>() -> Result<Self> {
+        let (size, alignment) = (size_of::<T>(), align_of::<T>());
+        if let Some(number) = Self::number_of::<T>() {
+            Ok(number)
+        } else if (1..=MAX_RECORD_BYTES).contains(&size) && alignment <= BASE_ALIGNMENT {
+            Ok(Self((alignment.ilog2() as u16) << ALIGNMENT_SHIFT | RECORD | size as u16))
+        } else {
+            let name = std::any::type_name::<T>();
+            let message = format!(
+                "`{name}` has {size} bytes and alignment {alignment}; an element has 1 to \
+                 {MAX_RECORD_BYTES} bytes and an alignment of at most {BASE_ALIGNMENT}"
+            );
+            Err(Error::unsupported("element type", message))
+        }
+    }
+
+    /// The size of one element in bytes; never zero.
+    #[inline]
+    pub fn size(self) -> u64 {
+        if self.0 & RECORD == 0 {
+            self.alignment()
+        } else {
+            u64::from(self.0 & (RECORD - 1)).max(1)
+        }
+    }
+
+    /// The alignment of one element in bytes.
+    #[inline]
+    pub fn alignment(self) -> u64 {
+        1 << (self.0 >> ALIGNMENT_SHIFT)
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn to_bits(self) -> u16 {
+        self.0
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn from_bits(bits: u16) -> Self {
+        Self(bits)
+    }
+}
+
+impl fmt::Display for ElementType {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.number_name() {
+            Some(name) => formatter.write_str(name),
+            None => {
+                write!(formatter, "{}-byte records aligned to {}", self.size(), self.alignment())
+            }
+        }
+    }
+}
+
+impl fmt::Debug for ElementType {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
+    }
+}

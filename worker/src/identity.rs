@@ -1,0 +1,181 @@
+//! The names of workers and buffers, and the ways in which they can be used.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ElementType;
+
+/// A worker's place in its runtime. A replacement takes over its predecessor's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum WorkerId {
+    /// The host worker with this index.
+    Host(usize),
+    /// The worker of the chip with this index.
+    Chip(usize),
+}
+
+impl WorkerId {
+    /// Its index among the workers of its kind.
+    pub fn index(self) -> usize {
+        let (Self::Host(index) | Self::Chip(index)) = self;
+        index
+    }
+
+    /// Whether it drives a chip.
+    pub fn is_chip(self) -> bool {
+        matches!(self, Self::Chip(_))
+    }
+}
+
+impl fmt::Display for WorkerId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host(index) => write!(formatter, "host worker {index}"),
+            Self::Chip(index) => write!(formatter, "chip {index}"),
+        }
+    }
+}
+
+/// Whoever wants to touch a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Endpoint {
+    /// The application, through a view.
+    Application,
+    /// A worker, through a task.
+    Worker(WorkerId),
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Application => formatter.write_str("the application"),
+            Self::Worker(worker) => worker.fmt(formatter),
+        }
+    }
+}
+
+/// The kind of memory behind a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+#[non_exhaustive]
+pub enum Backing {
+    /// Host memory that the application and all workers share, at one address.
+    ForkShm,
+    /// A named object in `/dev/shm`, which other programs can open too.
+    PosixShm,
+    /// Memory private to one chip, and lost with its worker.
+    DeviceMalloc,
+    /// One chip's memory that peers can be granted. It outlives the chip's worker.
+    VmmWindow,
+}
+
+impl Backing {
+    pub(crate) const ALL: [Self; 4] =
+        [Self::ForkShm, Self::PosixShm, Self::DeviceMalloc, Self::VmmWindow];
+
+    /// Whether the application and host workers can reach it.
+    pub fn is_host(self) -> bool {
+        matches!(self, Self::ForkShm | Self::PosixShm)
+    }
+}
+
+impl fmt::Display for Backing {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::ForkShm => "FORK_SHM",
+            Self::PosixShm => "POSIX_SHM",
+            Self::DeviceMalloc => "DEVICE_MALLOC",
+            Self::VmmWindow => "VMM_WINDOW",
+        })
+    }
+}
+
+/// Names a buffer without keeping it alive. No later buffer has the same one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct BufferId {
+    #[doc(hidden)]
+    pub runtime: u32,
+    #[doc(hidden)]
+    pub slot: u32,
+    #[doc(hidden)]
+    pub generation: u64,
+}
+
+impl fmt::Display for BufferId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "buffer {}.{}", self.slot, self.generation as u32)
+    }
+}
+
+/// What a task does with a range. Tasks are ordered by this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Access {
+    /// Reads it.
+    Read,
+    /// Writes all of it without relying on what was there, which makes it valid again.
+    Write,
+    /// Reads and writes it.
+    ReadWrite,
+}
+
+impl Access {
+    /// Whether the range's contents matter to the task.
+    pub fn reads(self) -> bool {
+        self != Self::Write
+    }
+
+    /// Whether the task may change the range.
+    pub fn writes(self) -> bool {
+        self != Self::Read
+    }
+}
+
+/// What a chip may do with a window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Grant {
+    /// Read it.
+    Read,
+    /// Read and write it.
+    ReadWrite,
+}
+
+/// A buffer argument in the dynamic form. Nothing about it is checked until it is submitted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Arg {
+    /// The buffer.
+    pub buffer: BufferId,
+    /// Where the range starts, in bytes.
+    pub offset: u64,
+    /// Its length in bytes.
+    pub len: u64,
+    /// The type that the task sees it as.
+    pub element: ElementType,
+    /// What the task does with it.
+    pub access: Access,
+}
+
+impl Arg {
+    /// `len` bytes of `buffer`, from byte `offset`.
+    #[inline]
+    pub fn new(
+        buffer: BufferId,
+        offset: u64,
+        len: u64,
+        element: ElementType,
+        access: Access,
+    ) -> Self {
+        Self { buffer, offset, len, element, access }
+    }
+
+    /// The range's bytes, cut short if their end would wrap.
+    #[inline]
+    pub fn bytes(&self) -> std::ops::Range<u64> {
+        self.offset..self.offset.saturating_add(self.len)
+    }
+}

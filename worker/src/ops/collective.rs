@@ -1,0 +1,101 @@
+//! Collectives over windows. Each rank reads its peers' memory and writes only its own.
+//!
+//! Inferred order already puts a rank after the producers of all that it reads, and later writers
+//! after it, so one barrier is enough.
+#![allow(unsafe_code)]
+
+use smallvec::SmallVec;
+
+use super::copy::copy_span;
+use crate::backend::{Queue, Span};
+use crate::executor::Running;
+use crate::protocol::{Collective, ReduceOp};
+use crate::validate::Checked;
+use crate::{Error, Result};
+
+/// Ranks' shares of an all-reduce meet at multiples of this, so no cache line has two writers.
+const SHARE_ELEMENTS: u64 = 64;
+
+fn malformed() -> Error {
+    Error::malformed("collective")
+}
+
+pub(super) fn run(task: &Running<'_>, queue: &mut dyn Queue) -> Result<()> {
+    let collective = Collective::from_operand(task.command.operand).ok_or_else(malformed)?;
+    let (rank, ranks) =
+        (task.command.rank.ok_or_else(malformed)? as u64, task.command.group().len());
+    let source_count = if collective == Collective::Broadcast { 1 } else { ranks };
+    let (sources, destination) = task.args.split_at_checked(source_count).ok_or_else(malformed)?;
+    let (len, element) = (sources[0].readable().len, sources[0].element());
+    if task.args.iter().any(|arg| arg.element() != element)
+        || sources.iter().any(|source| source.readable().len != len)
+    {
+        return Err(malformed());
+    }
+    if let Collective::AllReduce(op) = collective {
+        return all_reduce(task, queue, sources, rank as usize, op);
+    }
+    // The data needs no barrier here; it is what makes one rank's failure everybody's.
+    task.barriers.enter(task)?;
+    let destination = match (collective, destination) {
+        (Collective::Broadcast, []) => return Ok(()),
+        (_, [destination]) => destination.writable()?,
+        _ => return Err(malformed()),
+    };
+    // The bytes that this rank takes from each source.
+    let (offset, part) = match collective {
+        Collective::ReduceScatter(_) | Collective::AllToAll => {
+            (rank * (len / ranks as u64), len / ranks as u64)
+        }
+        _ => (0, len),
+    };
+    let parts: SmallVec<[Span; 16]> =
+        sources.iter().map(|source| source.readable().part(offset, part)).collect();
+    let landing =
+        if matches!(collective, Collective::ReduceScatter(_)) { 1 } else { parts.len() as u64 };
+    if part % element.size() != 0 || part.checked_mul(landing) != Some(destination.len) {
+        return Err(malformed());
+    }
+    // SAFETY: the sources are checked arguments, and the destination a written one that no other
+    // rank names.
+    unsafe {
+        match collective {
+            _ if part == 0 => Ok(()),
+            Collective::ReduceScatter(op) => queue.reduce(&parts, destination, element, op),
+            _ => (0..).zip(parts).try_for_each(|(index, source)| {
+                copy_span(task, queue, source, destination.part(index * part, part))
+            }),
+        }
+    }
+}
+
+/// Each element is reduced once, by one rank and in rank order, so all ranks get the same bits.
+fn all_reduce(
+    task: &Running<'_>,
+    queue: &mut dyn Queue,
+    buffers: &[Checked],
+    rank: usize,
+    op: ReduceOp,
+) -> Result<()> {
+    let (own, element) = (buffers[rank].writable()?, buffers[rank].element());
+    let unit = SHARE_ELEMENTS * element.size();
+    let share_len = own.len.div_ceil(unit * buffers.len() as u64) * unit;
+    let share = |span: Span, rank: usize| {
+        let start = (rank as u64 * share_len).min(span.len);
+        span.part(start, share_len.min(span.len - start))
+    };
+    if share(own, rank).len > 0 {
+        let sources: SmallVec<[Span; 16]> =
+            buffers.iter().map(|buffer| share(buffer.readable(), rank)).collect();
+        // SAFETY: before the barrier, this share of every buffer is touched by this rank alone.
+        unsafe { queue.reduce(&sources, share(own, rank), element, op) }?;
+        queue.finish()?;
+    }
+    task.barriers.enter(task)?;
+    for peer in (rank + 1..buffers.len()).chain(0..rank) {
+        // SAFETY: after the barrier, each rank's own share is only read, and the rest of its buffer
+        // is touched by it alone.
+        unsafe { copy_span(task, queue, share(buffers[peer].readable(), peer), share(own, peer)) }?;
+    }
+    Ok(())
+}

@@ -1,0 +1,103 @@
+//! Copy, fill and inject.
+#![allow(unsafe_code)]
+
+use chipfork_shm::wait_until;
+
+use crate::backend::{Queue, Region, Span};
+use crate::executor::Running;
+use crate::{Error, Result};
+
+/// Long copies look at their deadline this often. Shorter steps would keep `memcpy` from choosing
+/// the stores that bypass the cache.
+const STEP_BYTES: u64 = 256 << 20;
+
+/// Copies between two spans of `task`'s arguments that do not overlap.
+///
+/// # Safety
+/// Until the queue has finished, nobody else may write `source` or touch `destination`.
+pub(super) unsafe fn copy_span(
+    task: &Running<'_>,
+    queue: &mut dyn Queue,
+    source: Span,
+    destination: Span,
+) -> Result<()> {
+    if source.len != destination.len {
+        return Err(Error::invalid(format!(
+            "cannot copy {} bytes into {}",
+            source.len, destination.len
+        )));
+    }
+    for offset in (0..source.len).step_by(STEP_BYTES as usize) {
+        task.check_stop()?;
+        let len = STEP_BYTES.min(source.len - offset);
+        // SAFETY: the caller's promise.
+        unsafe { queue.copy(source.part(offset, len), destination.part(offset, len)) }?;
+    }
+    Ok(())
+}
+
+pub(super) fn copy(task: &Running<'_>, queue: &mut dyn Queue) -> Result<()> {
+    let [from, to] = task.args else { return Err(Error::malformed("copy")) };
+    let (source, destination) = (from.readable(), to.writable()?);
+    // SAFETY: both are checked arguments, and the second is a written one.
+    let mut copy_part = |offset, len| unsafe {
+        copy_span(task, queue, source.part(offset, len), destination.part(offset, len))
+            .and(queue.finish())
+    };
+    if source.len != destination.len {
+        return Err(Error::malformed("copy: its two lengths differ"));
+    }
+    if !from.is_on_peer() && !to.is_on_peer() {
+        return copy_part(0, source.len);
+    }
+    let _engine = task.worker.chip()?.engines.take(task)?;
+    let Some(gate) = task.worker.faults.copy_gate() else { return copy_part(0, source.len) };
+    let half = source.len / 2;
+    copy_part(0, half)?;
+    wait_at_gate(task, gate)?;
+    copy_part(half, source.len - half)
+}
+
+fn wait_at_gate(task: &Running<'_>, (entered, open): (u32, u32)) -> Result<()> {
+    let signal = |index| task.worker.plane.signal(index).ok_or_else(|| Error::malformed("gate"));
+    signal(entered)?.increment();
+    let open = signal(open)?;
+    // The application rings a signal's bell only for tasks that name it, so look up now and then.
+    let soon = || Some(std::time::Instant::now() + std::time::Duration::from_millis(10));
+    while !wait_until(open.bell, 1, soon(), || open.get() > 0) {
+        task.check_stop()?;
+    }
+    Ok(())
+}
+
+pub(super) fn fill(task: &Running<'_>, queue: &mut dyn Queue) -> Result<()> {
+    let ([to], pattern) = (task.args, task.command.payload) else {
+        return Err(Error::malformed("fill"));
+    };
+    let (destination, size) = (to.writable()?, to.element().size());
+    if pattern.len() as u64 != size {
+        return Err(Error::malformed("fill: its pattern is not one element"));
+    }
+    let step = STEP_BYTES.next_multiple_of(size);
+    for offset in (0..destination.len).step_by(step as usize) {
+        task.check_stop()?;
+        // SAFETY: whole elements of a checked, written argument.
+        unsafe {
+            queue.fill(destination.part(offset, step.min(destination.len - offset)), pattern)
+        }?;
+    }
+    Ok(())
+}
+
+pub(super) fn inject(task: &Running<'_>, queue: &mut dyn Queue) -> Result<()> {
+    let ([to], bytes) = (task.args, task.command.payload) else {
+        return Err(Error::malformed("inject"));
+    };
+    let source = Span {
+        region: Region::of_host(bytes.as_ptr() as usize),
+        offset: 0,
+        len: bytes.len() as u64,
+    };
+    // SAFETY: the payload is this stream's own copy, and the destination a checked, written argument.
+    unsafe { copy_span(task, queue, source, to.writable()?) }
+}

@@ -1,0 +1,377 @@
+//! A task as it stands in a ring slot.
+//!
+//! ```text
+//! op | flags | arguments | operand        waits | payload bytes
+//! [state: incarnation | bound arguments]  [group: rank | size | foreign arguments]
+//! arguments, payload, keys of bound arguments, the group's tasks, foreign arguments, waits
+//! ```
+//!
+//! Words that do not fit go to a block of the arena, whose offset then takes the slot's last word.
+//! Waits come last so that an injected payload always travels in the slot itself. A kernel with
+//! three buffers and one wait fills two cache lines.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::{Access, Arg, BufferId, ElementType, Error, Result};
+
+/// The size of a ring slot.
+pub const SLOT_WORDS: usize = 64;
+/// The words of a slot that a command can use.
+pub const BODY_WORDS: usize = SLOT_WORDS - 1;
+/// The most buffer arguments of one task, bound ones included.
+pub const MAX_ARGS: usize = 4096;
+/// The most bytes that fit in a slot beside one argument and a spill offset.
+pub const INJECT_LIMIT: usize = (BODY_WORDS - 2 - ARG_WORDS - 1) * 8;
+
+const ARG_WORDS: usize = 4;
+const HAS_STATE: u64 = 1 << 8;
+const IN_GROUP: u64 = 1 << 9;
+const STREAM_BITS: u32 = 11;
+
+/// What a task does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Op {
+    #[default]
+    Kernel,
+    Copy,
+    Fill,
+    Inject,
+    WaitValue,
+    WriteValue,
+    ReadFile,
+    WriteFile,
+    Collective,
+    Service,
+}
+
+impl Op {
+    const ALL: [(Self, &str); 10] = [
+        (Self::Kernel, "kernel"),
+        (Self::Copy, "copy"),
+        (Self::Fill, "fill"),
+        (Self::Inject, "inject"),
+        (Self::WaitValue, "wait_value"),
+        (Self::WriteValue, "write_value"),
+        (Self::ReadFile, "read_file"),
+        (Self::WriteFile, "write_file"),
+        (Self::Collective, "collective"),
+        (Self::Service, "memory request"),
+    ];
+
+    /// What errors and inspection call it.
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].1
+    }
+}
+
+/// How a task ended, as its timeline cell tells it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// With a value, which is the reply.
+    Done,
+    /// With an error, which is the reply.
+    Failed,
+    /// Without starting: it was withdrawn, or a task that it reads from failed.
+    Skipped,
+    /// After it was asked to stop.
+    Stopped,
+    /// At a barrier that another rank will never reach.
+    Aborted,
+}
+
+impl Status {
+    /// The status with this number, if there is one.
+    #[inline]
+    pub fn from_number(number: u8) -> Option<Self> {
+        [Self::Done, Self::Failed, Self::Skipped, Self::Stopped, Self::Aborted]
+            .get(usize::from(number))
+            .copied()
+    }
+}
+
+/// A task's stream and its number there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TaskId(u64);
+
+impl TaskId {
+    /// Task `number` of `stream`.
+    #[inline]
+    pub fn new(stream: usize, number: u64) -> Self {
+        Self(number << STREAM_BITS | stream as u64)
+    }
+
+    /// Its stream.
+    #[inline]
+    pub fn stream(self) -> usize {
+        self.0 as usize & ((1 << STREAM_BITS) - 1)
+    }
+
+    /// Its number, from 1.
+    #[inline]
+    pub fn number(self) -> u64 {
+        self.0 >> STREAM_BITS
+    }
+}
+
+/// An earlier task that must finish first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wait {
+    /// That task.
+    pub task: TaskId,
+    /// Whether it produces data that this one reads, and so must also succeed.
+    pub for_data: bool,
+}
+
+/// The other ranks of a group task, as one rank needs to know them.
+#[derive(Clone, Copy, Debug)]
+pub struct Ranks<'a> {
+    /// This rank.
+    pub rank: usize,
+    /// Every rank's task.
+    pub tasks: &'a [TaskId],
+    /// Other ranks' arguments on this rank's buffers.
+    pub foreign: &'a [Arg],
+}
+
+/// The key by which a kernel finds the buffer that was bound as `name` (64-bit FNV-1a).
+pub fn binding_key(name: &str) -> u64 {
+    name.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
+}
+
+/// A command before it is encoded.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Draft<'a> {
+    /// What to do.
+    pub op: Op,
+    /// The kernel, signal or collective to do it with.
+    pub operand: u32,
+    /// The buffer arguments; bound ones last.
+    pub args: &'a [Arg],
+    /// The encoded parameters.
+    pub payload: &'a [u8],
+    /// For a call on a worker's state: the incarnation that it is meant for.
+    pub state: Option<u32>,
+    /// The keys of the bound arguments.
+    pub bound: &'a [u64],
+    /// For a group task.
+    pub ranks: Option<Ranks<'a>>,
+    /// The tasks that it follows.
+    pub waits: &'a [Wait],
+}
+
+impl Draft<'_> {
+    /// Appends the command to `words`.
+    #[inline]
+    pub fn encode(&self, words: &mut Vec<u64>) {
+        let flags = self.state.map_or(0, |_| HAS_STATE) | self.ranks.map_or(0, |_| IN_GROUP);
+        words.push(
+            self.op as u64 | flags | (self.args.len() as u64) << 16 | u64::from(self.operand) << 32,
+        );
+        words.push(self.waits.len() as u64 | (self.payload.len() as u64) << 32);
+        if let Some(incarnation) = self.state {
+            words.push(u64::from(incarnation) | (self.bound.len() as u64) << 32);
+        }
+        if let Some(ranks) = self.ranks {
+            words.push(
+                ranks.rank as u64
+                    | (ranks.tasks.len() as u64) << 16
+                    | (ranks.foreign.len() as u64) << 32,
+            );
+        }
+        self.args.iter().for_each(|arg| words.extend_from_slice(&encode_arg(arg)));
+        if !self.payload.is_empty() {
+            let start = words.len();
+            words.resize(start + self.payload.len().div_ceil(8), 0);
+            bytemuck::cast_slice_mut(&mut words[start..])[..self.payload.len()]
+                .copy_from_slice(self.payload);
+        }
+        if self.state.is_some() {
+            words.extend_from_slice(self.bound);
+        }
+        if let Some(ranks) = self.ranks {
+            words.extend(ranks.tasks.iter().map(|task| task.0));
+            words.extend(ranks.foreign.iter().flat_map(encode_arg));
+        }
+        words.extend(self.waits.iter().map(|wait| wait.task.0 << 1 | u64::from(wait.for_data)));
+    }
+}
+
+/// 24 bits of runtime, 22 of slot, 2 of access and 16 of element type; generation; offset; length.
+#[inline]
+fn encode_arg(arg: &Arg) -> [u64; ARG_WORDS] {
+    // An identity that does not fit must stay wrong, not wrap around to a right one.
+    let runtime = u64::from(arg.buffer.runtime.min(0xff_ffff));
+    let slot = u64::from(arg.buffer.slot.min(0x3f_ffff));
+    let packed =
+        runtime << 40 | slot << 18 | (arg.access as u64) << 16 | u64::from(arg.element.to_bits());
+    [packed, arg.buffer.generation, arg.offset, arg.len]
+}
+
+#[inline]
+fn decode_arg(&[packed, generation, offset, len]: &[u64; ARG_WORDS]) -> Arg {
+    let buffer = BufferId {
+        runtime: (packed >> 40) as u32,
+        slot: (packed >> 18) as u32 & 0x3f_ffff,
+        generation,
+    };
+    let access = match packed >> 16 & 3 {
+        0 => Access::Read,
+        1 => Access::Write,
+        _ => Access::ReadWrite,
+    };
+    Arg::new(buffer, offset, len, ElementType::from_bits(packed as u16), access)
+}
+
+/// The lengths of a command's sections, in words, as its first four words give them.
+struct Shape {
+    header: usize,
+    /// Arguments, payload, keys, tasks, foreign arguments, waits.
+    sections: [usize; 6],
+    state: Option<u64>,
+    group: Option<u64>,
+}
+
+impl Shape {
+    #[inline]
+    fn of(first: [u64; 4]) -> Self {
+        let state = (first[0] & HAS_STATE != 0).then_some(first[2]);
+        let group_at = 2 + usize::from(state.is_some());
+        let group = (first[0] & IN_GROUP != 0).then_some(first[group_at]);
+        let sections = [
+            usize::from((first[0] >> 16) as u16) * ARG_WORDS,
+            ((first[1] >> 32) as usize).div_ceil(8),
+            (state.unwrap_or(0) >> 32) as usize,
+            usize::from((group.unwrap_or(0) >> 16) as u16),
+            (group.unwrap_or(0) >> 32) as usize * ARG_WORDS,
+            first[1] as u32 as usize,
+        ];
+        Self { header: group_at + usize::from(group.is_some()), sections, state, group }
+    }
+
+    #[inline]
+    fn words(&self) -> usize {
+        self.header + self.sections.iter().sum::<usize>()
+    }
+}
+
+/// A decoded command. It borrows a private copy, so nobody can change it after it was checked.
+#[derive(Clone, Copy, Debug)]
+pub struct Command<'a> {
+    /// What to do.
+    pub op: Op,
+    /// The kernel, signal or collective to do it with.
+    pub operand: u32,
+    /// The encoded parameters.
+    pub payload: &'a [u8],
+    /// For a call on a worker's state: the incarnation that it is meant for.
+    pub state: Option<u32>,
+    /// The keys of the last so many arguments, which are bound to that state.
+    pub bound: &'a [u64],
+    /// Its rank, if it is part of a group task.
+    pub rank: Option<usize>,
+    args: &'a [[u64; ARG_WORDS]],
+    tasks: &'a [u64],
+    foreign: &'a [[u64; ARG_WORDS]],
+    waits: &'a [u64],
+}
+
+impl<'a> Command<'a> {
+    /// Copies the command in a slot's `body` to `words`, with whatever spilled into `arena`.
+    #[inline]
+    pub fn fetch(body: &[AtomicU64], arena: &[AtomicU64], words: &mut Vec<u64>) -> Result<()> {
+        let load = |word: &AtomicU64| word.load(Ordering::Relaxed);
+        let body: &[AtomicU64; BODY_WORDS] =
+            body.try_into().map_err(|_| Error::malformed("slot"))?;
+        let total = Shape::of(std::array::from_fn(|index| load(&body[index]))).words();
+        words.clear();
+        if total <= BODY_WORDS {
+            words.extend(body[..total].iter().map(load));
+            return Ok(());
+        }
+        let [inline @ .., offset] = body;
+        let spilled = arena
+            .get(load(offset) as usize / 8..)
+            .and_then(|rest| rest.get(..total - inline.len()));
+        let spilled =
+            spilled.ok_or_else(|| Error::malformed("slot: its spill lies outside the arena"))?;
+        words.extend(inline.iter().map(load));
+        words.extend(spilled.iter().map(load));
+        Ok(())
+    }
+
+    /// The operation and operand in a slot's `body`.
+    pub fn peek(body: &[AtomicU64]) -> Option<(Op, u32)> {
+        let word = body.first()?.load(Ordering::Relaxed);
+        Some((Op::ALL.get(usize::from(word as u8))?.0, (word >> 32) as u32))
+    }
+
+    /// Reads a command that takes up all of `words`.
+    #[inline]
+    pub fn decode(words: &'a [u64]) -> Result<Self> {
+        let first = std::array::from_fn(|index| words.get(index).copied().unwrap_or(0));
+        let shape = Shape::of(first);
+        let op = Op::ALL.get(usize::from(first[0] as u8));
+        let Some(&(op, _)) = op.filter(|_| shape.words() == words.len()) else {
+            return Err(Error::malformed("command: its header does not describe it"));
+        };
+        let mut rest = &words[shape.header..];
+        let [args, payload, bound, tasks, foreign, waits] = shape.sections.map(|len| {
+            let section;
+            (section, rest) = rest.split_at(len);
+            section
+        });
+        let (args, rank) = (args.as_chunks().0, shape.group.map(|group| usize::from(group as u16)));
+        if args.len() > MAX_ARGS
+            || bound.len() > args.len()
+            || rank.is_some_and(|rank| rank >= tasks.len())
+        {
+            return Err(Error::malformed("command: its counts disagree"));
+        }
+        Ok(Self {
+            op,
+            operand: (first[0] >> 32) as u32,
+            payload: &bytemuck::cast_slice(payload)[..(first[1] >> 32) as usize],
+            state: shape.state.map(|state| state as u32),
+            bound,
+            rank,
+            args,
+            tasks,
+            foreign: foreign.as_chunks().0,
+            waits,
+        })
+    }
+
+    /// The buffer arguments; bound ones last.
+    #[inline]
+    pub fn args(&self) -> impl ExactSizeIterator<Item = Arg> + use<'a> {
+        self.args.iter().map(decode_arg)
+    }
+
+    /// Other ranks' arguments on this rank's buffers.
+    #[inline]
+    pub fn foreign_args(&self) -> impl ExactSizeIterator<Item = Arg> + use<'a> {
+        self.foreign.iter().map(decode_arg)
+    }
+
+    /// Every rank's task, if this is part of a group task.
+    pub fn group(&self) -> impl ExactSizeIterator<Item = TaskId> + use<'a> {
+        self.tasks.iter().map(|&word| TaskId(word))
+    }
+
+    /// The tasks that it follows.
+    #[inline]
+    pub fn waits(&self) -> impl Iterator<Item = Wait> + use<'a> {
+        self.waits.iter().map(|&word| Wait { task: TaskId(word >> 1), for_data: word & 1 == 1 })
+    }
+
+    /// The value that a signal operation waits for or writes.
+    pub fn signal_value(&self) -> Result<u64> {
+        self.payload
+            .try_into()
+            .map(u64::from_ne_bytes)
+            .map_err(|_| Error::malformed("signal value"))
+    }
+}

@@ -1,0 +1,24 @@
+//! What the application, the supervisor and the workers say to each other, and where.
+
+mod claim;
+mod command;
+mod layout;
+mod link;
+mod message;
+mod plane;
+mod request;
+mod table;
+
+pub use claim::Claims;
+pub use command::{
+    BODY_WORDS, Command, Draft, INJECT_LIMIT, MAX_ARGS, Op, Ranks, SLOT_WORDS, Status, TaskId,
+    Wait, binding_key,
+};
+pub use layout::{Lane, Layout};
+pub use link::Link;
+pub use message::{ChipInfo, Chunk, LogRecord, LogValue, Report, VaultReply, VaultRequest};
+pub use plane::{
+    Header, MAX_SIGNALS, Plane, PlaneFiles, SignalCell, StreamPlane, WorkerRow, WorkerStatus,
+};
+pub use request::{Collective, FileRequest, MemoryInfo, ReduceOp, Resources, Service};
+pub use table::{BufferEntry, BufferTable, KernelSource, KernelTable, MAX_BUFFERS, MAX_KERNELS};
