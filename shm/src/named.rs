@@ -64,7 +64,13 @@ fn reserve(name: &str, len: u64) -> io::Result<()> {
 
 /// Maps the first `len` bytes of an object by name.
 pub fn open(name: &str, len: u64) -> io::Result<Option<Mapping>> {
-    let object = ShmemConf::new().os_id(name).open().map_err(cause)?;
+    let object = match ShmemConf::new().os_id(name).open().map_err(cause) {
+        // `shared_memory` cannot open an object of no bytes.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+            return map_file(open_file(name)?, len);
+        }
+        object => object?,
+    };
     check_len(object.len() as u64, len)?;
     keep_mapping(&object, len)
 }

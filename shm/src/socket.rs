@@ -55,7 +55,9 @@ impl Socket {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         let attached = fds.is_empty() || control.push(SendAncillaryMessage::ScmRights(fds));
-        if !attached || bytes.is_empty() || bytes.len() > MAX_FRAME_BYTES {
+        // The buffer's padding may take a few more descriptors than the receiver's is sure to.
+        let fits = attached && fds.len() <= MAX_DESCRIPTORS && bytes.len() <= MAX_FRAME_BYTES;
+        if !fits || bytes.is_empty() {
             return Err(Errno::MSGSIZE.into());
         }
         let flags = flags | SendFlags::NOSIGNAL;
