@@ -227,7 +227,8 @@ fn find_overlap(args: &[Arg]) -> Option<(usize, usize)> {
         };
     order.retain(|index| args[*index].len > 0);
     order.sort_unstable_by_key(|&index| {
-        (args[index].buffer.generation, args[index].buffer.slot, args[index].offset)
+        let Arg { buffer, offset, .. } = args[index];
+        (buffer.generation, buffer.slot, buffer.runtime, offset)
     });
     for one_buffer in order.chunk_by(|&left, &right| args[left].buffer == args[right].buffer) {
         let (mut furthest, mut furthest_written) = (None::<usize>, None::<usize>);

@@ -111,6 +111,10 @@ fn protection(grant: Grant) -> Protection {
 
 impl WindowMemory for Mapping {
     fn map(&mut self, chunk: Chunk, fd: OwnedFd, grant: Grant) -> Result<()> {
+        // An imported handle's descriptor can be anything, and a short file would raise SIGBUS.
+        if rustix::fs::fstat(&fd).is_ok_and(|stat| (stat.st_size as u64) < chunk.len) {
+            return Err(Error::invalid("a window's descriptor holds less memory than it claims"));
+        }
         // SAFETY: the chunk follows all that is mapped, so no task can have been given its range.
         let placed =
             unsafe { self.place(chunk.offset as usize, fd, chunk.len as usize, protection(grant)) };

@@ -24,7 +24,7 @@ use crate::{Code, Error, Result};
 /// As large as a main thread's usually is.
 const KERNEL_STACK_BYTES: usize = 8 << 20;
 /// Leaves room for the rest of a report within one message.
-const MAX_REPORTED_BYTES: usize = 16 << 10;
+const MAX_REPORTED_BYTES: usize = 6 << 10;
 
 /// How to open the chips.
 #[derive(Serialize, Deserialize)]

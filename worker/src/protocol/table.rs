@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use chipfork_shm::SharedSlice;
 
-use crate::{Backing, BufferId, ElementType};
+use crate::{Backing, BufferId, ElementType, Grant};
 
 /// The most buffers alive at once.
 pub const MAX_BUFFERS: usize = 1 << 21;
@@ -58,6 +58,13 @@ impl BufferEntry {
             writers: 0,
             revision: 0,
         }
+    }
+
+    /// Changes what chip `peer` may do with a window.
+    pub fn set_grant(&mut self, peer: usize, grant: Option<Grant>) {
+        let with = |peers: u64, included: bool| peers & !(1 << peer) | u64::from(included) << peer;
+        self.readers = with(self.readers, grant.is_some());
+        self.writers = with(self.writers, grant == Some(Grant::ReadWrite));
     }
 
     /// The owning chip, unless the backing is a host's.

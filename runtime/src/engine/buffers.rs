@@ -1,0 +1,283 @@
+//! Buffers' lives: a buffer is freed once its handles, bindings and tasks are all gone.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use chipfork_shm::{Arena, Block, Mapping, named};
+use chipfork_worker::protocol::{BufferEntry, Header, MAX_BUFFERS, TaskId};
+use chipfork_worker::rules::{check_arg, is_lost};
+use chipfork_worker::{Arg, Backing, BufferId, Code, ElementType, Endpoint, Error, Result};
+use smallvec::SmallVec;
+
+use super::holds::Holds;
+use super::tracker::Tracker;
+use super::{Core, Scheduler};
+use crate::supervisor::control::Order;
+
+/// What the application owns of a buffer's memory.
+#[derive(Debug, Default)]
+pub(crate) struct Memory {
+    pub(crate) _block: Option<Block>,
+    pub(crate) _mapping: Option<Mapping>,
+    /// A named object that we created.
+    pub(crate) name: Option<String>,
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.name.iter().for_each(|name| named::unlink(name));
+    }
+}
+
+pub(crate) fn allocate_block(arena: &Arc<Arena>, len: u64) -> Result<Block> {
+    arena.allocate(len).map_err(|full| {
+        Error::out_of_memory(
+            "the FORK_SHM arena",
+            len,
+            full.largest,
+            "free buffers, or raise `Builder::arena_bytes`",
+        )
+    })
+}
+
+#[derive(Debug)]
+pub(super) struct BufferState {
+    pub(super) id: BufferId,
+    pub(super) entry: BufferEntry,
+    pub(super) tracker: Tracker,
+    pub(super) holds: Holds,
+    /// Its last task on every stream that has ever used it.
+    pub(super) last_uses: SmallVec<[TaskId; 2]>,
+    pub(super) bindings: usize,
+    has_handle: bool,
+    memory: Option<Box<Memory>>,
+}
+
+impl BufferState {
+    /// The bytes of `arg` as the tracker counts them, unless there are none.
+    #[inline]
+    pub(super) fn tracked_range(&self, arg: &Arg) -> Option<Range<u64>> {
+        let Range { start, end } = arg.bytes();
+        (start < end).then_some(start..if end >= self.entry.capacity { u64::MAX } else { end })
+    }
+
+    #[inline]
+    pub(super) fn note_use(&mut self, task: TaskId) {
+        match self.last_uses.iter_mut().find(|last| last.stream() == task.stream()) {
+            Some(last) => *last = task,
+            None => self.last_uses.push(task),
+        }
+    }
+}
+
+pub(super) struct Buffers {
+    slots: Vec<Option<BufferState>>,
+    free: Vec<u32>,
+    /// The generation of the newest buffer.
+    generation: u64,
+    /// How many have been dropped, and wait for a task.
+    graves: usize,
+}
+
+impl Buffers {
+    pub(super) fn new(generation: u64) -> Self {
+        Self { slots: Vec::new(), free: Vec::new(), generation, graves: 0 }
+    }
+
+    #[inline]
+    pub(super) fn get(&mut self, id: BufferId) -> Option<&mut BufferState> {
+        self.slots.get_mut(id.slot as usize)?.as_mut().filter(|buffer| buffer.id == id)
+    }
+
+    /// The buffer in a slot that a handle, binding or task keeps taken.
+    pub(super) fn at(&mut self, slot: u32) -> &mut BufferState {
+        self.slots[slot as usize].as_mut().expect("kept alive by its user")
+    }
+
+    /// Whether `id` could come to name a buffer before a worker checks it, unknown to the tracker.
+    #[inline]
+    pub(super) fn is_forged(&self, id: BufferId) -> bool {
+        id.generation.wrapping_sub(self.generation + 1) < u64::from(u32::MAX)
+    }
+}
+
+impl Scheduler {
+    /// The rules, and that the application has not let go of the buffer.
+    #[inline]
+    pub(crate) fn check(&mut self, endpoint: Endpoint, arg: &Arg) -> Result<BufferEntry> {
+        let entry = check_arg(&self.plane, endpoint, arg)?;
+        match self.buffers.get(arg.buffer) {
+            Some(buffer) if buffer.has_handle || buffer.bindings > 0 => Ok(entry),
+            _ => Err(dropped(arg.buffer)),
+        }
+    }
+
+    /// Frees dropped buffers whose tasks have finished, so that an allocation can have their memory.
+    pub(crate) fn reclaim(&mut self) {
+        if self.buffers.graves > 0 {
+            self.retire_all();
+        }
+    }
+
+    /// Changes the entry of a buffer that has a handle.
+    pub(crate) fn update(&mut self, id: BufferId, change: impl FnOnce(&mut BufferEntry)) {
+        let entry = &mut self.buffers.at(id.slot).entry;
+        change(entry);
+        entry.revision += 1;
+        self.plane.buffers.write(id, entry);
+    }
+
+    /// Every buffer that still has its memory.
+    pub(crate) fn live_entries(&mut self) -> impl Iterator<Item = (BufferId, &BufferEntry)> {
+        self.reclaim();
+        let buffers = self
+            .buffers
+            .slots
+            .iter()
+            .flatten()
+            .filter(|buffer| !is_lost(&self.plane, &buffer.entry));
+        buffers.map(|buffer| (buffer.id, &buffer.entry))
+    }
+
+    /// The tasks that use a buffer, as the last one on each stream.
+    pub(crate) fn last_uses(&mut self, id: BufferId) -> SmallVec<[TaskId; 2]> {
+        self.buffers.at(id.slot).last_uses.clone()
+    }
+
+    /// Frees the buffer in `slot` if nothing keeps it, now or when its last task ends. Returns its
+    /// memory if that is now.
+    pub(super) fn let_go(&mut self, slot: u32) -> Option<Box<Memory>> {
+        let buffer = self.buffers.at(slot);
+        if buffer.has_handle || buffer.bindings > 0 {
+            return None;
+        }
+        self.buffers.graves += 1;
+        for last in self.buffers.at(slot).last_uses.clone() {
+            self.retire(last.stream());
+        }
+        self.free_when_unused(slot)
+    }
+
+    pub(super) fn free_when_unused(&mut self, slot: u32) -> Option<Box<Memory>> {
+        let retired = &self.retired;
+        let in_use = self
+            .buffers
+            .at(slot)
+            .last_uses
+            .iter()
+            .find(|task| task.number() > retired[task.stream()]);
+        if let Some(&task) = in_use {
+            self.pending_mut(task).extras.get_or_insert_default().graves.push(slot);
+            self.watch(task);
+            return None;
+        }
+        let BufferState { id, entry, last_uses, memory, .. } =
+            self.buffers.slots[slot as usize].take()?;
+        self.plane.buffers.clear(slot);
+        self.buffers.free.push(slot);
+        self.buffers.graves -= 1;
+        if entry.backing != Backing::ForkShm {
+            let owner = entry.owning_chip().map(|chip| self.plane.layout.hosts + chip);
+            let users: SmallVec<[_; 4]> =
+                last_uses.iter().map(|task| self.plane.streams[task.stream()].worker).collect();
+            users.into_iter().chain(owner).for_each(|worker| self.refresh(worker, id));
+        }
+        let is_in_vault = entry.backing == Backing::VmmWindow
+            || entry.backing == Backing::PosixShm && entry.borrowed;
+        if is_in_vault && self.connection.is_some() {
+            self.order(&Order::Release(id));
+            self.releases.0 += 1;
+        }
+        memory
+    }
+}
+
+#[cold]
+fn dropped(buffer: BufferId) -> Error {
+    Error::new(
+        Code::StaleHandle,
+        format!("{buffer} has been dropped; keep its handle while it is needed"),
+    )
+    .with(|facts| facts.buffer = Some(buffer))
+}
+
+/// The application's claim on a buffer, which all its handles share.
+#[derive(Debug)]
+pub(crate) struct Allocation {
+    pub(crate) core: Arc<Core>,
+    pub(crate) id: BufferId,
+    pub(crate) backing: Backing,
+    pub(crate) element: ElementType,
+    pub(crate) owner: Option<usize>,
+    /// Where a host backing lies in the application.
+    pub(crate) address: usize,
+    /// A named object's name.
+    pub(crate) name: Option<String>,
+}
+
+impl Allocation {
+    /// Enters a buffer into the table. Until it is given memory, only its maker may know of it.
+    pub(crate) fn new(core: &Arc<Core>, mut entry: BufferEntry) -> Result<Self> {
+        let mut locked = core.lock()?;
+        locked.check_open()?;
+        locked.reclaim();
+        let scheduler = &mut *locked;
+        let (buffers, plane) = (&mut scheduler.buffers, &scheduler.plane);
+        let slot = match buffers.free.pop() {
+            Some(slot) => slot,
+            None if buffers.slots.len() == MAX_BUFFERS => {
+                return Err(Error::limit(
+                    "live buffers",
+                    MAX_BUFFERS as u64 + 1,
+                    MAX_BUFFERS as u64,
+                ));
+            }
+            None => {
+                buffers.slots.push(None);
+                plane.set(Header::BufferSlots, buffers.slots.len() as u64);
+                buffers.slots.len() as u32 - 1
+            }
+        };
+        buffers.generation += 1;
+        let id = BufferId { runtime: plane.runtime, slot, generation: buffers.generation };
+        let owner = entry.owning_chip();
+        entry.incarnation =
+            owner.map_or(0, |chip| plane.worker(plane.layout.hosts + chip).incarnation);
+        plane.buffers.write(id, &entry);
+        buffers.slots[slot as usize] = Some(BufferState {
+            id,
+            entry,
+            tracker: Tracker::default(),
+            holds: Holds::default(),
+            last_uses: SmallVec::new(),
+            bindings: 0,
+            has_handle: true,
+            memory: None,
+        });
+        Ok(Self {
+            core: core.clone(),
+            id,
+            backing: entry.backing,
+            element: entry.element,
+            owner,
+            address: entry.address as usize,
+            name: None,
+        })
+    }
+
+    /// Gives the buffer `memory` to free with itself.
+    pub(crate) fn own(&self, memory: Memory) -> Result<()> {
+        self.core.lock()?.buffers.at(self.id.slot).memory = Some(Box::new(memory));
+        Ok(())
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let Ok(mut locked) = self.core.lock() else { return };
+        locked.buffers.at(self.id.slot).has_handle = false;
+        let memory = locked.let_go(self.id.slot);
+        // Clearing or unmapping much memory must not hold up other threads.
+        drop((locked, memory));
+    }
+}

@@ -1,0 +1,237 @@
+//! The application's half of dispatch: it orders tasks, learns how they ended, and reacts to deaths.
+//!
+//! All bookkeeping is one [`Scheduler`] behind one lock, which nobody holds while waiting. Tasks are
+//! *retired* lazily, by whichever thread needs to know; the `monitor` thread does so when none asks.
+
+mod buffers;
+mod close;
+mod deadlines;
+mod deaths;
+mod failure;
+mod holds;
+mod logs;
+mod monitor;
+mod queue;
+mod receipt;
+mod retire;
+mod scheduler;
+mod service;
+mod signals;
+mod submit;
+mod tracker;
+mod workers;
+
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use chipfork_shm::{Arena, Doorbell, ForkGuard, wait_until};
+use chipfork_worker::protocol::{Plane, TaskId};
+use chipfork_worker::{Code, Error, Result};
+
+pub(crate) use buffers::{Allocation, Memory, allocate_block};
+pub(crate) use holds::{Hold, HoldKind};
+pub(crate) use logs::publish_level;
+pub(crate) use monitor::Monitor;
+pub(crate) use receipt::{Receipt, Reply};
+pub(crate) use scheduler::{Scheduler, Settings};
+pub(crate) use signals::SignalLease;
+pub(crate) use submit::{Job, Terms};
+
+use crate::supervisor::Connection;
+
+/// What all of a runtime's handles share.
+pub(crate) struct Core {
+    /// Tells this runtime's kernels from another's.
+    pub(crate) token: u64,
+    guard: ForkGuard,
+    /// Not mapped in a forked copy: check [`Self::check_process`] before reading it without the lock.
+    pub(crate) plane: Arc<Plane>,
+    pub(crate) arena: Arc<Arena>,
+    /// Boxed, so that a forked copy can leak it.
+    scheduler: Option<Box<Mutex<Scheduler>>>,
+    /// Counts all that a waiter may be waiting for and no timeline shows: verdicts, deaths, views.
+    disturbances: AtomicU64,
+    bell: Doorbell,
+}
+
+/// The time `timeout` from now. One too far to count never comes.
+pub(crate) fn after(timeout: Duration) -> Option<Instant> {
+    Instant::now().checked_add(timeout)
+}
+
+#[inline]
+fn has_passed(deadline: Option<Instant>) -> bool {
+    deadline.is_some_and(|deadline| deadline <= Instant::now())
+}
+
+#[cold]
+fn timed_out(what: impl std::fmt::Display) -> Error {
+    Error::new(Code::DeadlineExceeded, format!("the timeout passed while waiting for {what}"))
+}
+
+impl Core {
+    pub(crate) fn new(
+        token: u64,
+        plane: Plane,
+        arena: Arc<Arena>,
+        connection: Arc<Connection>,
+        settings: Settings,
+    ) -> Result<Self> {
+        let guard = ForkGuard::new().map_err(|cause| Error::system("map a page", cause))?;
+        let plane = Arc::new(plane);
+        let scheduler = Scheduler::new(plane.clone(), arena.clone(), connection, settings);
+        let scheduler = Some(Box::new(Mutex::new(scheduler)));
+        Ok(Self {
+            token,
+            guard,
+            plane,
+            arena,
+            scheduler,
+            disturbances: AtomicU64::new(0),
+            bell: Doorbell::default(),
+        })
+    }
+
+    /// Refuses a forked copy of the application.
+    #[inline]
+    pub(crate) fn check_process(&self) -> Result<()> {
+        if self.guard.is_original() {
+            return Ok(());
+        }
+        Err(Error::new(
+            Code::Closed,
+            "the runtime belongs to the process that this one was forked from; start another here",
+        ))
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> Result<Locked<'_>> {
+        self.check_process()?;
+        Ok(self.relock())
+    }
+
+    /// For callers that know that this is the original process.
+    #[inline]
+    fn relock(&self) -> Locked<'_> {
+        let mutex = self.scheduler.as_ref().expect("present until the drop");
+        // None of the application's code runs under this lock, so it is as whole as it can be.
+        let scheduler = mutex.lock().unwrap_or_else(PoisonError::into_inner);
+        Locked { scheduler, core: self, woken: Woken(Vec::new()) }
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        // A fork copies destructors too, and these would clear and unlink the original's buffers.
+        if !self.guard.is_original() {
+            std::mem::forget(self.scheduler.take());
+        }
+    }
+}
+
+/// The scheduler, locked. Unlocking it tells everybody what has changed.
+pub(crate) struct Locked<'a> {
+    scheduler: MutexGuard<'a, Scheduler>,
+    core: &'a Core,
+    /// Dropped after the guard: a waker may poll a task, or drop one.
+    woken: Woken,
+}
+
+struct Woken(Vec<Waker>);
+
+impl Drop for Woken {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.0.is_empty() {
+            self.0.drain(..).for_each(Waker::wake);
+        }
+    }
+}
+
+impl Locked<'_> {
+    /// Unlocks until `task` has finished, something else has happened, or `deadline` has come.
+    #[inline]
+    pub(crate) fn pause(self, task: Option<TaskId>, deadline: Option<Instant>) -> Self {
+        let core = self.core;
+        let task = task.filter(|task| !self.queues[task.stream()].is_corrupt);
+        let seen = core.disturbances.load(Ordering::Relaxed);
+        let disturbed = || core.disturbances.load(Ordering::Relaxed) != seen;
+        drop(self);
+        let Some(task) = task else {
+            wait_until(&core.bell, 0, deadline, disturbed);
+            return core.relock();
+        };
+        let timeline = &core.plane.streams[task.stream()].timeline;
+        wait_until(timeline.bell(), task.number(), deadline, || {
+            timeline.reached(task.number()) || disturbed()
+        });
+        let mut locked = core.relock();
+        locked.retire_through(task);
+        locked
+    }
+
+    /// Waits until all of `tasks` have left their rings.
+    pub(crate) fn await_retired(
+        mut self,
+        tasks: impl IntoIterator<Item = TaskId>,
+        deadline: Option<Instant>,
+    ) -> Result<Self> {
+        for task in tasks {
+            self.retire(task.stream());
+            while !self.is_retired(task) {
+                if has_passed(deadline) {
+                    return Err(timed_out(self.describe(task)));
+                }
+                self = self.pause(Some(task), deadline);
+            }
+        }
+        Ok(self)
+    }
+
+    #[cold]
+    fn do_chores(&mut self) {
+        self.scheduler.send_refreshes();
+        self.scheduler.send_orders();
+        if std::mem::take(&mut self.scheduler.disturbed) {
+            self.core.disturbances.fetch_add(1, Ordering::SeqCst);
+            self.core.bell.ring(0);
+            self.scheduler.wake_busy_streams();
+        }
+        self.woken.0 = std::mem::take(&mut self.scheduler.wakers);
+        self.scheduler.has_chores = false;
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.scheduler.has_chores {
+            self.do_chores();
+        }
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Scheduler;
+
+    #[inline]
+    fn deref(&self) -> &Scheduler {
+        &self.scheduler
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Scheduler {
+        &mut self.scheduler
+    }
+}
+
+impl std::fmt::Debug for Core {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "runtime {}", self.token)
+    }
+}

@@ -1,0 +1,229 @@
+//! Where a task's outcome waits until somebody asks for it.
+
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use chipfork_shm::INLINE_BYTES;
+use chipfork_worker::protocol::TaskId;
+use chipfork_worker::{Code, Error, Result};
+use smallvec::SmallVec;
+
+use super::failure::Failure;
+use super::queue::Fate;
+use super::{Core, Locked, Scheduler, has_passed, timed_out};
+
+/// A task's encoded result.
+pub(crate) type Reply = SmallVec<[u8; INLINE_BYTES]>;
+
+#[derive(Default)]
+struct Ticket {
+    outcome: Option<Result<Reply, Failure>>,
+    waker: Option<Waker>,
+}
+
+/// Reused, so that a task allocates nothing.
+#[derive(Default)]
+pub(super) struct Tickets {
+    tickets: Vec<Ticket>,
+    free: Vec<u32>,
+}
+
+impl Tickets {
+    #[inline]
+    pub(super) fn issue(&mut self) -> u32 {
+        self.free.pop().unwrap_or_else(|| {
+            self.tickets.push(Ticket::default());
+            self.tickets.len() as u32 - 1
+        })
+    }
+}
+
+impl Scheduler {
+    /// Settles `task`, and hands its outcome to whoever holds its receipt.
+    #[inline]
+    pub(super) fn deliver(
+        &mut self,
+        task: TaskId,
+        outcome: impl FnOnce() -> Result<Reply, Failure>,
+    ) {
+        let pending = self.pending_mut(task);
+        pending.fate = Fate::Settled;
+        if let Some(ticket) = pending.ticket.take() {
+            let ticket = &mut self.tickets.tickets[ticket as usize];
+            ticket.outcome = Some(outcome());
+            if let Some(waker) = ticket.waker.take() {
+                self.wake_later(waker);
+            }
+        }
+    }
+
+    /// Even dropping a waker can run the application's code, so it too waits for the unlock.
+    fn wake_later(&mut self, waker: Waker) {
+        self.wakers.push(waker);
+        self.has_chores = true;
+    }
+
+    #[inline]
+    fn outcome(&self, receipt: &Receipt) -> Option<&Result<Reply, Failure>> {
+        self.tickets.tickets[receipt.ticket? as usize].outcome.as_ref()
+    }
+
+    /// The outcome, for a caller who is about to see it.
+    fn show(&mut self, receipt: &Receipt) -> Option<Result<Reply>> {
+        Some(self.outcome(receipt)?.clone().map_err(|failure| self.unseen.show(&failure)))
+    }
+
+    /// Frees a task's ticket, and returns what it held.
+    #[inline]
+    fn tear_up(&mut self, task: TaskId, ticket: Option<u32>) -> Option<Result<Reply, Failure>> {
+        let ticket = ticket?;
+        self.tickets.free.push(ticket);
+        let Ticket { outcome, waker } = std::mem::take(&mut self.tickets.tickets[ticket as usize]);
+        if let Some(waker) = waker {
+            self.wake_later(waker);
+        }
+        if outcome.is_none() {
+            self.pending_mut(task).ticket = None;
+        }
+        outcome
+    }
+
+    /// Has `waker` woken when the receipt's outcome arrives.
+    fn subscribe(&mut self, receipt: &Receipt, waker: Waker) -> Option<Waker> {
+        let replaced = self.tickets.tickets[receipt.ticket? as usize].waker.replace(waker);
+        if replaced.is_none() {
+            self.watch(receipt.task);
+        }
+        replaced
+    }
+
+    /// The rank to wait for next; or nothing, once all have ended or one has failed. A missed
+    /// deadline is reported only when every rank has really stopped.
+    fn awaited_rank<'a>(&mut self, ranks: &'a [Receipt]) -> Option<&'a Receipt> {
+        ranks.iter().for_each(|rank| self.retire(rank.task.stream()));
+        let has_failed = ranks.iter().any(|rank| matches!(self.outcome(rank), Some(Err(_))));
+        let is_doomed = |rank: &Receipt| matches!(self.pending(rank.task).fate, Fate::Doomed(_));
+        ranks.iter().find(|rank| self.outcome(rank).is_none() && (!has_failed || is_doomed(rank)))
+    }
+
+    /// Every rank's reply, or the first cause among their errors.
+    fn show_group(&mut self, ranks: &[Receipt]) -> Result<Vec<Reply>> {
+        let failures = ranks.iter().filter_map(|rank| self.outcome(rank)?.as_ref().err());
+        let Some(first) = failures.min_by_key(|failure| failure.precedence()).cloned() else {
+            return ranks.iter().filter_map(|rank| self.show(rank)).collect();
+        };
+        // The caller knows that the group failed, and need not hear it again from `sync`.
+        for rank in ranks {
+            if self.show(rank).is_none() {
+                self.pending_mut(rank.task).quiet = true;
+            }
+        }
+        Err(first.error)
+    }
+}
+
+/// The claim to one task's outcome.
+#[derive(Debug)]
+pub(crate) struct Receipt {
+    pub(super) core: Arc<Core>,
+    pub(super) task: TaskId,
+    /// `None` once the outcome has been taken.
+    pub(super) ticket: Option<u32>,
+}
+
+impl Receipt {
+    #[inline]
+    fn await_outcome(&self, deadline: Option<Instant>) -> Result<Locked<'_>> {
+        let mut locked = self.core.lock()?;
+        while locked.outcome(self).is_none() {
+            locked = locked.pause(Some(self.task), deadline);
+            if locked.outcome(self).is_none() && has_passed(deadline) {
+                return Err(timed_out(format_args!(
+                    "{}, which goes on",
+                    locked.describe(self.task)
+                )));
+            }
+        }
+        Ok(locked)
+    }
+
+    #[inline]
+    pub(crate) fn wait(mut self) -> Result<Reply> {
+        let mut locked = self.await_outcome(None)?;
+        let outcome = locked.tear_up(self.task, self.ticket).expect("awaited above");
+        let outcome = outcome.map_err(|failure| locked.unseen.show(&failure));
+        drop(locked);
+        self.ticket = None;
+        outcome
+    }
+
+    pub(crate) fn wait_until(&self, deadline: Option<Instant>) -> Result<Reply> {
+        self.await_outcome(deadline)?.show(self).expect("awaited above")
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        self.core.lock().map_or(true, |mut locked| {
+            locked.retire(self.task.stream());
+            locked.outcome(self).is_some()
+        })
+    }
+
+    /// Withdraws those of `ranks` that have not started. Returns whether that was all of them.
+    pub(crate) fn cancel(ranks: &[Self]) -> bool {
+        let Some(Ok(mut locked)) = ranks.first().map(|rank| rank.core.lock()) else { return false };
+        let failure =
+            locked.unseen.root(Error::new(Code::Cancelled, "it was cancelled before it started"));
+        let mut cancelled = 0;
+        for rank in ranks {
+            if locked.outcome(rank).is_none() && locked.withdraw(rank.task) {
+                locked.pending_mut(rank.task).quiet = true;
+                let error = locked.blame(rank.task, failure.error.clone(), Some(false));
+                locked.fail(rank.task, failure.consequence(error));
+                cancelled += 1;
+            }
+        }
+        cancelled == ranks.len()
+    }
+
+    /// Every rank's reply, or the first error as soon as there is one. `ranks` is not empty.
+    pub(crate) fn wait_for_group(ranks: &[Self], deadline: Option<Instant>) -> Result<Vec<Reply>> {
+        let mut locked = ranks[0].core.lock()?;
+        while let Some(rank) = locked.awaited_rank(ranks) {
+            if has_passed(deadline) {
+                return Err(timed_out(format_args!(
+                    "{}, which goes on",
+                    locked.describe(rank.task)
+                )));
+            }
+            locked = locked.pause(Some(rank.task), deadline);
+        }
+        locked.show_group(ranks)
+    }
+
+    pub(crate) fn poll(ranks: &[Self], waker: &Waker) -> Poll<Result<Vec<Reply>>> {
+        // Made before the lock is taken and dropped after it: both run the executor's code.
+        let mut wakers: Vec<_> = ranks.iter().map(|_| Some(waker.clone())).collect();
+        let mut locked = ranks[0].core.lock()?;
+        if locked.awaited_rank(ranks).is_none() {
+            return Poll::Ready(locked.show_group(ranks));
+        }
+        for (rank, waker) in ranks.iter().zip(&mut wakers) {
+            if locked.outcome(rank).is_none() {
+                *waker = waker.take().and_then(|waker| locked.subscribe(rank, waker));
+            }
+        }
+        Poll::Pending
+    }
+}
+
+impl Drop for Receipt {
+    #[inline]
+    fn drop(&mut self) {
+        if self.ticket.is_some()
+            && let Ok(mut locked) = self.core.lock()
+        {
+            locked.tear_up(self.task, self.ticket);
+        }
+    }
+}

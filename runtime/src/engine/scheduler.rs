@@ -1,0 +1,278 @@
+//! All that the application knows of a runtime. The other files here each add one of its jobs.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use chipfork_shm::Arena;
+use chipfork_worker::protocol::{KernelSource, MAX_KERNELS, Op, Plane, TaskId};
+use chipfork_worker::{Code, Error, Result};
+use crossbeam::channel::Sender;
+use rustc_hash::FxHashMap;
+use tracing::level_filters::LevelFilter;
+
+use super::buffers::Buffers;
+use super::failure::{Failure, Unseen};
+use super::queue::{Pending, Queue};
+use super::receipt::Tickets;
+use super::signals::{SignalLease, Signals};
+use super::submit::Scratch;
+use super::workers::WorkerState;
+use crate::Event;
+use crate::supervisor::Connection;
+use crate::supervisor::control::{Order, Outbox};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub(crate) check_on_submit: bool,
+    pub(crate) hand_over: bool,
+    pub(crate) stop_grace: Duration,
+    /// The generation before the first buffer's.
+    pub(crate) generation: u64,
+}
+
+/// Where the runtime is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Phase {
+    Open,
+    /// It takes no more tasks.
+    Closing,
+    /// All its processes are gone, and all tasks have ended.
+    Ended,
+}
+
+pub(crate) struct Scheduler {
+    pub(super) plane: Arc<Plane>,
+    pub(super) arena: Arc<Arena>,
+    pub(super) settings: Settings,
+    pub(super) phase: Phase,
+    /// What ended the runtime, if it was not closed.
+    pub(super) ruin: Option<Failure>,
+    /// Gone once the runtime has ended, so that handles keep no descriptor open.
+    pub(super) connection: Option<Arc<Connection>>,
+    pub(super) orders: Outbox,
+    /// How many orders to release a buffer have been given, and how many answered.
+    pub(super) releases: (u64, u64),
+
+    pub(super) queues: Vec<Queue>,
+    /// For each stream, the last task that has left its ring.
+    pub(super) retired: Vec<u64>,
+    pub(super) workers: Vec<WorkerState>,
+    pub(super) buffers: Buffers,
+    pub(super) tickets: Tickets,
+    pub(super) unseen: Unseen,
+    /// Counts failed tasks, so that a waiter can tell whether any range has become invalid.
+    pub(super) failures: u64,
+    pub(super) timers: BTreeSet<(Instant, TaskId)>,
+    /// When the monitor wakes by itself.
+    pub(super) monitor_due: Option<Instant>,
+    /// Whether it also wakes when the supervisor has room for more orders.
+    pub(super) monitor_awaits_room: bool,
+    pub(super) subscribers: Vec<Sender<Event>>,
+    pub(super) scratch: Vec<Scratch>,
+    pub(super) log_level: Option<LevelFilter>,
+    kernels: FxHashMap<(KernelSource, &'static str), u32>,
+    signals: Signals,
+
+    /// Whether unlocking has anything to do: one of the following, refreshes or orders.
+    pub(super) has_chores: bool,
+    pub(super) disturbed: bool,
+    pub(super) wakers: Vec<Waker>,
+}
+
+impl Scheduler {
+    pub(super) fn new(
+        plane: Arc<Plane>,
+        arena: Arc<Arena>,
+        connection: Arc<Connection>,
+        settings: Settings,
+    ) -> Self {
+        let layout = plane.layout;
+        Self {
+            plane,
+            arena,
+            settings,
+            phase: Phase::Open,
+            ruin: None,
+            connection: Some(connection),
+            orders: Outbox::default(),
+            releases: (0, 0),
+            queues: (0..layout.streams()).map(|_| Queue::new(layout.ring_slots)).collect(),
+            retired: vec![0; layout.streams()],
+            workers: (0..layout.workers()).map(|_| WorkerState::default()).collect(),
+            buffers: Buffers::new(settings.generation),
+            tickets: Tickets::default(),
+            unseen: Unseen::default(),
+            failures: 0,
+            timers: BTreeSet::new(),
+            monitor_due: None,
+            monitor_awaits_room: false,
+            subscribers: Vec::new(),
+            scratch: Vec::new(),
+            log_level: None,
+            kernels: FxHashMap::default(),
+            signals: Signals::default(),
+            has_chores: false,
+            disturbed: false,
+            wakers: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check_open(&mut self) -> Result<()> {
+        match (&self.ruin, self.phase) {
+            (_, Phase::Open) => Ok(()),
+            (Some(ruin), _) => Err(self.unseen.show(ruin)),
+            (None, _) => Err(Error::new(Code::Closed, "the runtime is closed")),
+        }
+    }
+
+    /// The way to the supervisor, while the runtime is open.
+    pub(crate) fn connection(&mut self) -> Result<Arc<Connection>> {
+        self.check_open()?;
+        Ok(self.connection.clone().expect("connected while open"))
+    }
+
+    #[inline]
+    pub(super) fn is_retired(&self, task: TaskId) -> bool {
+        task.number() <= self.retired[task.stream()]
+    }
+
+    /// The record of a task that is not retired.
+    #[inline]
+    pub(super) fn pending(&self, task: TaskId) -> &Pending {
+        self.queues[task.stream()].record(task.number())
+    }
+
+    #[inline]
+    pub(super) fn pending_mut(&mut self, task: TaskId) -> &mut Pending {
+        self.queues[task.stream()].record_mut(task.number())
+    }
+
+    /// The numbers of the tasks in a stream's ring.
+    #[inline]
+    pub(super) fn backlog(&self, stream: usize) -> RangeInclusive<u64> {
+        self.retired[stream] + 1..=self.queues[stream].submitted
+    }
+
+    /// The tasks in the rings of `streams`.
+    pub(super) fn tasks_in(&self, streams: impl IntoIterator<Item = usize>) -> Vec<TaskId> {
+        let tasks = |stream| self.backlog(stream).map(move |number| TaskId::new(stream, number));
+        streams.into_iter().flat_map(tasks).collect()
+    }
+
+    /// The last task of each of `streams`.
+    pub(crate) fn last_tasks(&self, streams: impl IntoIterator<Item = usize>) -> Vec<TaskId> {
+        streams
+            .into_iter()
+            .map(|stream| TaskId::new(stream, self.queues[stream].submitted))
+            .collect()
+    }
+
+    pub(super) fn name(&self, task: TaskId) -> String {
+        let pending = self.pending(task);
+        self.plane.task_name(pending.op, pending.operand)
+    }
+
+    /// "kernel `scale` on chip 0", or the like.
+    pub(super) fn describe(&self, task: TaskId) -> String {
+        let pending = self.pending(task);
+        self.describe_job(task.stream(), pending.op, pending.operand)
+    }
+
+    pub(super) fn describe_job(&self, stream: usize, op: Op, operand: u32) -> String {
+        let (name, worker) = (self.plane.task_name(op, operand), self.plane.worker_of(stream));
+        if op == Op::Kernel {
+            format!("kernel `{name}` on {worker}")
+        } else {
+            format!("{name} on {worker}")
+        }
+    }
+
+    /// Has every waiter look again, in this process and in the workers.
+    pub(super) fn disturb(&mut self) {
+        (self.disturbed, self.has_chores) = (true, true);
+    }
+
+    /// Whoever sleeps on a timeline waits for a task that is still in its ring.
+    pub(super) fn wake_busy_streams(&self) {
+        for (stream, plane) in self.plane.streams.iter().enumerate() {
+            if !self.backlog(stream).is_empty() {
+                plane.timeline.bell().wake_all();
+            }
+        }
+    }
+
+    pub(super) fn wake_monitor(&self) {
+        self.connection.iter().for_each(|connection| connection.notifier.notify());
+    }
+
+    /// Has the monitor retire `task` as soon as it ends.
+    pub(super) fn watch(&mut self, task: TaskId) {
+        let watched = &mut self.queues[task.stream()].watched;
+        if watched.peek() != Some(&Reverse(task.number())) {
+            watched.push(Reverse(task.number()));
+        }
+        if self.arm_watch(task.stream()) {
+            self.wake_monitor();
+        }
+    }
+
+    /// Asks a stream's worker to announce the first watched task. Returns whether that has ended.
+    pub(super) fn arm_watch(&self, stream: usize) -> bool {
+        let (queue, timeline) = (&self.queues[stream], &self.plane.streams[stream].timeline);
+        queue.watched.peek().filter(|_| !queue.is_corrupt).is_some_and(|&Reverse(number)| {
+            timeline.watch().arm(number);
+            timeline.reached(number)
+        })
+    }
+
+    pub(super) fn order(&mut self, order: &Order) {
+        if self.connection.is_some() {
+            self.orders.push(order);
+            self.has_chores = true;
+        }
+    }
+
+    pub(super) fn send_orders(&mut self) {
+        if let Some(connection) = self.connection.as_ref().filter(|_| self.orders.backlog() > 0) {
+            self.orders.flush(&connection.notices);
+            if self.orders.backlog() > 0 && !self.monitor_awaits_room {
+                self.wake_monitor();
+            }
+        }
+    }
+
+    /// The kernel's number in the table. Registering one again costs nothing.
+    pub(crate) fn register_kernel(
+        &mut self,
+        source: KernelSource,
+        name: &'static str,
+    ) -> Result<u32> {
+        self.check_open()?;
+        let next = self.kernels.len();
+        if let Some(index) = self.kernels.get(&(source, name)) {
+            return Ok(*index);
+        }
+        if next == MAX_KERNELS {
+            return Err(Error::limit("kernels", next as u64 + 1, next as u64));
+        }
+        self.plane.kernels.write(next as u32, source, name);
+        self.kernels.insert((source, name), next as u32);
+        Ok(next as u32)
+    }
+
+    /// A signal whose value is 0.
+    pub(crate) fn lease_signal(&mut self) -> Result<SignalLease> {
+        self.check_open()?;
+        let lease = self.signals.lease().or_else(|_| {
+            self.retire_all();
+            self.signals.lease()
+        })?;
+        self.plane.signal(*lease).inspect(|signal| signal.set(0));
+        Ok(lease)
+    }
+}

@@ -1,0 +1,186 @@
+//! The kinds of parameter: how the application supplies each, and how a worker takes it.
+
+use std::borrow::Borrow;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use chipfork_worker::codec;
+use chipfork_worker::context::submitted_access;
+use chipfork_worker::rules::at_argument;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::kernel::Packet;
+use crate::{Access, Buffer, Code, Context, Error, Pod, Result, State};
+
+/// A kernel's parameter for a slice that it writes in full. What that held before means nothing,
+/// so the task runs even if an earlier writer failed.
+#[derive(Debug)]
+pub struct Out<'a, T>(&'a mut [T]);
+
+impl<T> Deref for Out<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.0
+    }
+}
+
+impl<T> DerefMut for Out<'_, T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        self.0
+    }
+}
+
+/// How far a call has come through its task's buffers and parameter bytes.
+#[derive(Debug)]
+pub struct Cursor<'a, 'task> {
+    context: &'a Context<'task>,
+    buffers: usize,
+    parameters: &'a [u8],
+}
+
+impl<'a, 'task> Cursor<'a, 'task> {
+    #[inline]
+    pub(super) fn new(context: &'a Context<'task>) -> Self {
+        Self { context, buffers: 0, parameters: context.parameters() }
+    }
+
+    #[inline]
+    fn next_buffer(&mut self) -> usize {
+        self.buffers += 1;
+        self.buffers - 1
+    }
+
+    /// Refuses a dynamic submission that brought more than the kernel takes.
+    #[inline]
+    pub(super) fn finish(self) -> Result<()> {
+        match (self.context.buffer_count() - self.buffers, self.parameters.len()) {
+            (0, 0) => Ok(()),
+            (buffers, bytes) => Err(Error::invalid(format!(
+                "{buffers} buffer arguments and {bytes} bytes of parameters are left over"
+            ))),
+        }
+    }
+}
+
+/// Not exported, so that the set of kinds is ours to grow.
+pub trait Kind: 'static {
+    type Item<'a>;
+
+    fn take<'a>(cursor: &mut Cursor<'a, '_>) -> Result<Self::Item<'a>>;
+}
+
+/// A kernel's parameter type, of the kind `K`.
+pub trait Parameter<K: Kind> {}
+
+/// What can be passed for a parameter of the kind `K`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be passed for a kernel's `{K}` parameter"
+)]
+pub trait Argument<K> {
+    #[doc(hidden)]
+    fn supply(&self, packet: &mut Packet) -> Result<()>;
+}
+
+macro_rules! buffer_kind {
+    ($(#[$doc:meta])* $Kind:ident, $Item:ty, |$context:ident, $position:ident| $take:expr) => {
+        $(#[$doc])*
+        #[derive(Debug)]
+        pub struct $Kind<T>(PhantomData<T>);
+
+        impl<T: Pod> Kind for $Kind<T> {
+            type Item<'a> = $Item;
+
+            #[inline]
+            fn take<'a>(cursor: &mut Cursor<'a, '_>) -> Result<$Item> {
+                let ($context, $position) = (cursor.context, cursor.next_buffer());
+                $take
+            }
+        }
+
+        impl<'a, T: Pod> Parameter<$Kind<T>> for $Item {}
+
+        impl<T: Pod, B: AsRef<Buffer<T>>> Argument<$Kind<T>> for B {
+            #[inline]
+            fn supply(&self, packet: &mut Packet) -> Result<()> {
+                packet.args.push(self.as_ref().arg(Access::$Kind));
+                Ok(())
+            }
+        }
+    };
+}
+
+buffer_kind! {
+    /// The kind of `&[T]`.
+    Read, &'a [T], |context, position| context.read(position)
+}
+
+buffer_kind! {
+    /// The kind of [`Out<T>`].
+    Write, Out<'a, T>, |context, position| context.write(position).map(Out)
+}
+
+buffer_kind! {
+    /// The kind of `&mut [T]`.
+    ReadWrite, &'a mut [T], |context, position| match submitted_access(context, position) {
+        Some(Access::Write) => Err(at_argument(Error::new(Code::AccessDenied, "it is read, but was submitted as write-only"), position)),
+        _ => context.write(position),
+    }
+}
+
+/// The kind of a serde value.
+#[derive(Debug)]
+pub struct Val<V>(PhantomData<V>);
+
+impl<V: Serialize + DeserializeOwned + 'static> Kind for Val<V> {
+    type Item<'a> = V;
+
+    #[inline]
+    fn take(cursor: &mut Cursor<'_, '_>) -> Result<V> {
+        codec::decode_next(&mut cursor.parameters)
+    }
+}
+
+impl<V: Serialize + DeserializeOwned + 'static> Parameter<Val<V>> for V {}
+
+macro_rules! value_arguments {
+    ($([$($V:ident)?] $Given:ty => $Taken:ty,)*) => {$(
+        impl<$($V: Serialize)?> Argument<Val<$Taken>> for $Given {
+            #[inline]
+            fn supply(&self, packet: &mut Packet) -> Result<()> {
+                packet.add_value(self)
+            }
+        }
+    )*};
+}
+
+value_arguments! {
+    [V] V => V,
+    [V] &V => V,
+    [V] &[V] => Vec<V>,
+    [] &str => String,
+}
+
+/// The kind of `&mut S`, where `S` is what the worker's init hook returns.
+#[derive(Debug)]
+pub struct StateOf<S>(PhantomData<fn() -> S>);
+
+impl<S: 'static> Kind for StateOf<S> {
+    type Item<'a> = &'a mut S;
+
+    #[inline]
+    fn take<'a>(cursor: &mut Cursor<'a, '_>) -> Result<&'a mut S> {
+        cursor.context.state()
+    }
+}
+
+impl<S: 'static> Parameter<StateOf<S>> for &mut S {}
+
+impl<S, H: Borrow<State<S>>> Argument<StateOf<S>> for H {
+    #[inline]
+    fn supply(&self, packet: &mut Packet) -> Result<()> {
+        packet.state = Some(self.borrow().claim());
+        Ok(())
+    }
+}

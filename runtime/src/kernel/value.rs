@@ -1,0 +1,71 @@
+//! What kernels can return.
+
+use std::any::Any;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::fmt::Display;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Code, Error, Result};
+
+/// A type that a kernel can return bare. Inside a `Result`, any serde type will do.
+///
+/// It exists only to tell values from `Result`s. For a type of your own, write
+/// `impl chipfork::Value for Report {}`.
+pub trait Value: Serialize + DeserializeOwned {}
+
+macro_rules! values {
+    ($([$($generics:tt)*] $type:ty,)*) => {
+        $(impl<$($generics)*> Value for $type where Self: Serialize + DeserializeOwned {})*
+    };
+}
+
+values! {
+    [] (), [] bool, [] char, [] String, [] f32, [] f64,
+    [] u8, [] u16, [] u32, [] u64, [] u128, [] usize,
+    [] i8, [] i16, [] i32, [] i64, [] i128, [] isize,
+    [] std::path::PathBuf, [] std::ffi::OsString, [] std::time::Duration,
+    [T] Option<T>, [T] Vec<T>, [T] VecDeque<T>, [T: ?Sized] Box<T>, [T] std::ops::Range<T>, [T, const N: usize] [T; N],
+    [T] BTreeSet<T>, [K, V] BTreeMap<K, V>, [T, S] HashSet<T, S>, [K, V, S] HashMap<K, V, S>,
+    [A] (A,), [A, B] (A, B), [A, B, C] (A, B, C), [A, B, C, D] (A, B, C, D),
+    [A, B, C, D, E] (A, B, C, D, E), [A, B, C, D, E, F] (A, B, C, D, E, F),
+}
+
+/// A kernel's return type: a [`Value`], or a `Result` whose error can be displayed.
+#[diagnostic::on_unimplemented(
+    message = "a kernel cannot return `{Self}`",
+    note = "return it inside a `Result`, or write `impl chipfork::Value for {Self} {{}}`"
+)]
+pub trait Outcome {
+    /// What its task gives.
+    type Value: Serialize + DeserializeOwned;
+
+    #[doc(hidden)]
+    fn into_result(self) -> Result<Self::Value>;
+}
+
+impl<T: Value> Outcome for T {
+    type Value = T;
+
+    #[inline]
+    fn into_result(self) -> Result<T> {
+        Ok(self)
+    }
+}
+
+impl<T: Serialize + DeserializeOwned, E: Display + 'static> Outcome for Result<T, E> {
+    type Value = T;
+
+    #[inline]
+    fn into_result(self) -> Result<T> {
+        self.map_err(into_error)
+    }
+}
+
+/// chipfork's own errors keep their code. The alternate form shows an `anyhow` error's causes.
+#[cold]
+pub(super) fn into_error<E: Display + 'static>(error: E) -> Error {
+    let own = (&error as &dyn Any).downcast_ref::<Error>().cloned();
+    own.unwrap_or_else(|| Error::new(Code::KernelFailed, format!("{error:#}")))
+}

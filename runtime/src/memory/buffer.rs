@@ -1,0 +1,212 @@
+//! The typed handle to a buffer, or to a range of one.
+
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+use std::time::Duration;
+
+use chipfork_worker::protocol::BufferEntry;
+use chipfork_worker::rules::can_see_as;
+
+use crate::engine::{Allocation, after};
+use crate::{Access, Arg, Backing, BufferId, Code, ElementType, Error, Pod, Result};
+
+/// Elements in memory of any [`Backing`]. A new buffer reads as zero.
+///
+/// Clones and slices share the memory. It is freed when the last of them is dropped and the last
+/// task that uses it has ended; dropping never waits.
+pub struct Buffer<T> {
+    pub(super) allocation: Arc<Allocation>,
+    /// In bytes.
+    offset: u64,
+    pub(super) len: usize,
+    element: ElementType,
+    elements: PhantomData<fn() -> T>,
+}
+
+/// The table entry for `len` elements of `T`.
+pub(super) fn entry_for<T: Pod>(backing: Backing, len: usize) -> Result<BufferEntry> {
+    Ok(BufferEntry::new(backing, ElementType::of::<T>()?, bytes_of::<T>(len)?))
+}
+
+pub(super) fn bytes_of<T>(len: usize) -> Result<u64> {
+    let bytes = len.checked_mul(size_of::<T>()).filter(|bytes| *bytes <= isize::MAX as usize);
+    bytes.map(|bytes| bytes as u64).ok_or_else(|| {
+        let message =
+            format!("{len} elements of {} bytes are more than any memory holds", size_of::<T>());
+        Error::new(Code::OutOfMemory, message).amounts(
+            "the address space",
+            len.saturating_mul(size_of::<T>()) as u64,
+            isize::MAX as u64,
+        )
+    })
+}
+
+impl<T: Pod> Buffer<T> {
+    pub(super) fn new(allocation: Allocation, len: usize) -> Self {
+        Self {
+            element: allocation.element,
+            allocation: Arc::new(allocation),
+            offset: 0,
+            len,
+            elements: PhantomData,
+        }
+    }
+
+    /// The number of elements.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The identity of the whole buffer.
+    pub fn id(&self) -> BufferId {
+        self.allocation.id
+    }
+
+    /// The kind of memory.
+    pub fn backing(&self) -> Backing {
+        self.allocation.backing
+    }
+
+    /// The chip that owns it, unless its backing is a host's.
+    pub fn owner(&self) -> Option<usize> {
+        self.allocation.owner
+    }
+
+    /// For `POSIX_SHM`, the name that `shm_open` takes.
+    pub fn name(&self) -> Option<&str> {
+        self.allocation.name.as_deref()
+    }
+
+    /// This range as an argument in the dynamic form. That does not keep the buffer alive.
+    #[inline]
+    pub fn arg(&self, access: Access) -> Arg {
+        Arg::new(
+            self.allocation.id,
+            self.offset,
+            (self.len * size_of::<T>()) as u64,
+            self.element,
+            access,
+        )
+    }
+
+    /// A handle to some of its elements. Tasks on disjoint slices run in parallel.
+    ///
+    /// # Errors
+    /// `OUT_OF_BOUNDS` if `range` is reversed, or leaves this handle's.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(start) => *start,
+            Bound::Excluded(start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(end) => end.saturating_add(1),
+            Bound::Excluded(end) => *end,
+            Bound::Unbounded => self.len,
+        };
+        if start > end || end > self.len {
+            let error = Error::new(
+                Code::OutOfBounds,
+                format!("elements {start}..{end} are not within the {} of {self:?}", self.len),
+            );
+            return Err(self.about(error).amounts("elements", end as u64, self.len as u64));
+        }
+        Ok(Self {
+            offset: self.offset + (start * size_of::<T>()) as u64,
+            len: end - start,
+            ..self.clone()
+        })
+    }
+
+    /// The same bytes as elements of `U`. Any buffer can be seen as `u8`, and one that was
+    /// allocated as `u8` as anything.
+    ///
+    /// # Errors
+    /// `TYPE_MISMATCH` otherwise; `MISALIGNED` unless the bytes are whole, aligned elements.
+    pub fn cast<U: Pod>(&self) -> Result<Buffer<U>> {
+        let (element, held, bytes) =
+            (ElementType::of::<U>()?, self.allocation.element, self.len * size_of::<T>());
+        if !can_see_as(held, element) {
+            let message = format!(
+                "{} holds {held}, not {element}; allocate it as u8 to see it as several types",
+                self.id()
+            );
+            return Err(self.about(Error::new(Code::TypeMismatch, message)));
+        }
+        if !(self.allocation.address + self.offset as usize).is_multiple_of(align_of::<U>())
+            || !bytes.is_multiple_of(size_of::<U>())
+        {
+            let message = format!(
+                "{bytes} bytes at offset {} of {} are not whole, aligned elements of {element}",
+                self.offset,
+                self.id()
+            );
+            return Err(self.about(Error::new(Code::Misaligned, message)));
+        }
+        Ok(Buffer {
+            allocation: self.allocation.clone(),
+            offset: self.offset,
+            len: bytes / size_of::<U>(),
+            element,
+            elements: PhantomData,
+        })
+    }
+
+    /// Declares the contents good as they are, after a task that writes them has failed. Tasks
+    /// submitted from now on read them whatever became of earlier writers.
+    pub fn mark_valid(&self) -> Result<()> {
+        self.allocation.core.lock().map(|mut locked| locked.mark_valid(&self.arg(Access::Write)))
+    }
+
+    /// Waits for the earlier tasks that `access` to this range would wait for.
+    ///
+    /// # Errors
+    /// `DEADLINE_EXCEEDED` after `timeout`; `UPSTREAM_FAILED` if it reads what is invalid.
+    pub fn wait_timeout(&self, access: Access, timeout: Duration) -> Result<()> {
+        self.allocation.core.lock()?.await_conflicts(&self.arg(access), after(timeout)).map(drop)
+    }
+
+    pub(crate) fn check_len(&self, other: usize) -> Result<()> {
+        if other == self.len {
+            return Ok(());
+        }
+        let message = format!(
+            "{self:?} has {} elements, and the other side has {other}; slice the longer one",
+            self.len
+        );
+        Err(self.about(Error::invalid(message)))
+    }
+
+    fn about(&self, error: Error) -> Error {
+        error.with(|facts| {
+            (facts.buffer, facts.backing, facts.owner) =
+                (Some(self.id()), Some(self.backing()), self.owner())
+        })
+    }
+}
+
+impl<T> Clone for Buffer<T> {
+    fn clone(&self) -> Self {
+        Self { allocation: self.allocation.clone(), ..*self }
+    }
+}
+
+impl<T> AsRef<Self> for Buffer<T> {
+    #[inline]
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+impl<T> std::fmt::Debug for Buffer<T> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{} ({}, {})", self.allocation.id, self.allocation.backing, self.element)
+    }
+}

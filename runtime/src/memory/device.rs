@@ -1,0 +1,183 @@
+//! Making `DEVICE_MALLOC` buffers and windows.
+
+use std::ops::Deref;
+
+use chipfork_worker::protocol::{BufferEntry, Service};
+
+use super::buffer::{bytes_of, entry_for};
+use crate::engine::Allocation;
+use crate::{Backing, Buffer, Chip, Code, Error, Grant, Pod, Result};
+
+/// No chip has addresses for a larger window.
+const MAX_WINDOW_BYTES: u64 = 1 << 46;
+
+/// A `VMM_WINDOW`: one chip's memory that peers can be granted, and that outlives the chip's worker.
+///
+/// It dereferences to a [`Buffer`] of all that is mapped so far.
+#[derive(Debug)]
+pub struct Window<T> {
+    pub(super) buffer: Buffer<T>,
+    pub(super) owner: Chip,
+    /// The bytes that have memory: the length, rounded up to the granularity.
+    pub(super) backed: u64,
+    capacity: usize,
+}
+
+impl Chip {
+    /// `len` elements that only this chip can reach. They are lost if its worker dies.
+    ///
+    /// # Errors
+    /// `OUT_OF_MEMORY` if the chip has too little.
+    pub fn device_malloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        let entry =
+            BufferEntry { owner: self.index(), ..entry_for::<T>(Backing::DeviceMalloc, len)? };
+        let allocation = Allocation::new(&self.core, entry)?;
+        self.serve::<()>(&Service::Allocate { buffer: allocation.id, len: entry.len })?;
+        Ok(Buffer::new(allocation, len))
+    }
+
+    /// A window of `len` elements, with a grant for each of the `peers`, by chip index.
+    ///
+    /// # Errors
+    /// `OUT_OF_MEMORY` if the chip has too little; `LIMIT_EXCEEDED` if no descriptor is free.
+    pub fn vmm_window<T: Pod>(&self, len: usize, peers: &[(usize, Grant)]) -> Result<Window<T>> {
+        let mut window = self.empty_window(len, peers, false)?;
+        window.grow(len).map(|()| window)
+    }
+
+    /// An empty window with addresses for `capacity` elements. It takes memory as it [grows](Window::grow).
+    ///
+    /// # Errors
+    /// `LIMIT_EXCEEDED` past 64 TiB.
+    pub fn reserve_window<T: Pod>(
+        &self,
+        capacity: usize,
+        peers: &[(usize, Grant)],
+    ) -> Result<Window<T>> {
+        match bytes_of::<T>(capacity)? {
+            bytes if bytes > MAX_WINDOW_BYTES => {
+                Err(Error::limit("bytes of window", bytes, MAX_WINDOW_BYTES))
+            }
+            _ => self.empty_window(capacity, peers, false),
+        }
+    }
+
+    pub(super) fn empty_window<T: Pod>(
+        &self,
+        capacity: usize,
+        peers: &[(usize, Grant)],
+        borrowed: bool,
+    ) -> Result<Window<T>> {
+        let mut entry = BufferEntry {
+            owner: self.index(),
+            len: 0,
+            borrowed,
+            ..entry_for::<T>(Backing::VmmWindow, capacity)?
+        };
+        for &(peer, grant) in peers {
+            self.check_peer(peer)?;
+            entry.set_grant(peer, Some(grant));
+        }
+        Ok(Window {
+            buffer: Buffer::new(Allocation::new(&self.core, entry)?, 0),
+            owner: self.clone(),
+            backed: 0,
+            capacity,
+        })
+    }
+
+    fn check_peer(&self, peer: usize) -> Result<()> {
+        let chips = self.core.plane.layout.chips;
+        if peer >= chips {
+            Err(Error::invalid(format!(
+                "there is no chip {peer} to grant: the runtime has {chips}"
+            )))
+        } else if peer == self.index() {
+            Err(Error::invalid(format!(
+                "chip {peer} owns the window, and always reads and writes it; grant only its peers"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl<T: Pod> Window<T> {
+    /// The elements that it can grow to.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Grows it to `len` elements in place: addresses and contents stay, tasks go on, and the new
+    /// part reads as zero. Earlier slices and clones keep their range.
+    ///
+    /// Each growth past a multiple of [`ChipInfo::window_granularity`](crate::ChipInfo) takes one
+    /// descriptor in the supervisor, so grow in large steps.
+    ///
+    /// # Errors
+    /// `OUT_OF_BOUNDS` past its capacity; `INVALID_ARGUMENT` if it would shrink.
+    pub fn grow(&mut self, len: usize) -> Result<()> {
+        let (id, old) = (self.id(), self.len());
+        if len > self.capacity {
+            let message = format!(
+                "{id} cannot grow to {len} elements: {} are reserved; make it with a larger `reserve_window`",
+                self.capacity
+            );
+            return Err(Error::new(Code::OutOfBounds, message).amounts(
+                "elements",
+                len as u64,
+                self.capacity as u64,
+            ));
+        }
+        let more = len.checked_sub(old).ok_or_else(|| {
+            Error::invalid(format!("{id} cannot shrink from {old} elements to {len}"))
+        })?;
+        if more == 0 {
+            return Ok(());
+        }
+        let backed = bytes_of::<T>(len)?.next_multiple_of(self.owner.info().window_granularity);
+        let (chunk_offset, chunk_len) = (self.backed, backed - self.backed);
+        self.owner.serve::<()>(&Service::GrowWindow {
+            buffer: id,
+            len: bytes_of::<T>(more)?,
+            chunk_offset,
+            chunk_len,
+        })?;
+        self.extend(len, backed)
+    }
+
+    pub(super) fn extend(&mut self, len: usize, backed: u64) -> Result<()> {
+        let bytes = bytes_of::<T>(len)?;
+        self.owner.core.lock()?.update(self.id(), |entry| entry.len = bytes);
+        (self.buffer.len, self.backed) = (len, backed);
+        Ok(())
+    }
+
+    /// Changes what chip `peer` may do with it; `None` revokes its access.
+    ///
+    /// This waits for that chip's earlier tasks on the window, which keep the old grant. Later ones
+    /// get the new one.
+    ///
+    /// # Errors
+    /// `BUFFER_BUSY` if the window is bound to that chip's state, and needs the old grant.
+    pub fn set_grant(&self, peer: usize, grant: Option<Grant>) -> Result<()> {
+        self.owner.check_peer(peer)?;
+        self.owner.core.lock()?.set_grant(self.id(), peer, grant)
+    }
+}
+
+impl<T> Deref for Window<T> {
+    type Target = Buffer<T>;
+
+    #[inline]
+    fn deref(&self) -> &Buffer<T> {
+        &self.buffer
+    }
+}
+
+impl<T> AsRef<Buffer<T>> for Window<T> {
+    #[inline]
+    fn as_ref(&self) -> &Buffer<T> {
+        &self.buffer
+    }
+}

@@ -1,0 +1,201 @@
+//! Making `FORK_SHM` and `POSIX_SHM` buffers.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use chipfork_shm::{BASE_ALIGNMENT, Mapping, named};
+use chipfork_worker::protocol::{BufferEntry, Chunk, Header};
+use rustix::io::Errno;
+
+use super::buffer::entry_for;
+use crate::engine::{Allocation, Core, Memory, allocate_block};
+use crate::{Backing, Buffer, Code, Error, Pod, Result, Runtime, procfs};
+
+pub(super) fn fork_shm<T: Pod>(core: &Arc<Core>, len: usize) -> Result<Buffer<T>> {
+    let entry = entry_for::<T>(Backing::ForkShm, len)?;
+    core.lock()?.reclaim();
+    let block = allocate_block(&core.arena, entry.len)?;
+    let allocation =
+        Allocation::new(core, BufferEntry { address: block.as_ptr() as u64, ..entry })?;
+    allocation.own(Memory { _block: Some(block), _mapping: None, name: None })?;
+    Ok(Buffer::new(allocation, len))
+}
+
+impl Runtime {
+    /// `len` elements of host memory, at one address in the application and every worker.
+    ///
+    /// # Errors
+    /// `OUT_OF_MEMORY` if the arena has no room.
+    pub fn fork_shm<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        fork_shm(&self.core, len)
+    }
+
+    /// A `FORK_SHM` buffer that holds a copy of `elements`.
+    pub fn fork_shm_from<T: Pod>(&self, elements: &[T]) -> Result<Buffer<T>> {
+        let buffer = self.fork_shm(elements.len())?;
+        buffer.upload(elements).map(|()| buffer)
+    }
+
+    /// `len` elements in a named object, which other programs can open by [`Buffer::name`] until it
+    /// is freed. All its pages are reserved now.
+    ///
+    /// # Errors
+    /// `OUT_OF_MEMORY` if `/dev/shm` has no room.
+    pub fn posix_shm<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        let entry = entry_for::<T>(Backing::PosixShm, len)?;
+        let allocation = Allocation::new(&self.core, entry)?;
+        let name =
+            named::object_name(self.core.plane.get(Header::Family), allocation.id.generation);
+        let mapping =
+            named::create(&name, entry.len).map_err(|cause| {
+                match Errno::from_io_error(&cause) {
+                    Some(Errno::NOSPC | Errno::DQUOT) => {
+                        let available = named::available_bytes().unwrap_or(0);
+                        Error::out_of_memory(
+                            named::DIRECTORY,
+                            entry.len,
+                            available,
+                            "enlarge it, or use FORK_SHM, which needs none of it",
+                        )
+                    }
+                    _ => name_error("create", &name, cause),
+                }
+            })?;
+        named_buffer(allocation, mapping, name, true, len)
+    }
+
+    /// All of an existing named object, as a `POSIX_SHM` buffer. Its name stays its creator's to remove.
+    ///
+    /// # Errors
+    /// `IO` if it cannot be opened for writing; `MISALIGNED` unless it holds whole elements.
+    ///
+    /// # Safety
+    /// The object must not shrink. While a task or view uses a range, nothing else may write it,
+    /// nor read it if it is being written; that includes another buffer of the same object.
+    pub unsafe fn attach<T: Pod>(&self, name: &str) -> Result<Buffer<T>> {
+        let connection = self.core.lock()?.connection()?;
+        let name = format!("/{}", name.trim_start_matches('/'));
+        let file = named::open_file(&name).map_err(|cause| name_error("open", &name, cause))?;
+        let bytes = rustix::fs::fstat(&file)
+            .map_err(|cause| name_error("measure", &name, cause.into()))?
+            .st_size as usize;
+        let len = bytes / size_of::<T>().max(1);
+        let entry = BufferEntry { borrowed: true, ..entry_for::<T>(Backing::PosixShm, len)? };
+        if entry.len != bytes as u64 {
+            return Err(Error::new(
+                Code::Misaligned,
+                format!(
+                    "the {bytes} bytes of {name:?} are not whole elements of {}",
+                    entry.element
+                ),
+            ));
+        }
+        let mapping =
+            named::map_file(&file, entry.len).map_err(|cause| name_error("map", &name, cause))?;
+        let allocation = Allocation::new(&self.core, entry)?;
+        connection.vault.hold(allocation.id, Chunk { offset: 0, len: entry.len }, file)?;
+        named_buffer(allocation, mapping, name, false, len)
+    }
+
+    /// The `len` elements at `start` as a `FORK_SHM` buffer. They must lie in a shared, writable
+    /// mapping that was there before [`Builder::fork`](crate::Builder::fork).
+    ///
+    /// # Errors
+    /// `NOT_SUPPORTED` after another start; `INVALID_ARGUMENT`, with the reason, if workers do not
+    /// share that memory or it is adopted already.
+    ///
+    /// # Safety
+    /// The mapping must stay until the buffer is freed. While a task or view uses a range, nothing
+    /// else may write it, nor read it if it is being written.
+    pub unsafe fn adopt<T: Pod>(&self, start: *mut T, len: usize) -> Result<Buffer<T>> {
+        if self.inheritance.is_none() {
+            let message = "only workers of a Fork start inherit the caller's mappings; use `Builder::fork`, or `attach` a named object";
+            return Err(Error::unsupported("adopting after an Exec start", message));
+        }
+        let entry = BufferEntry {
+            address: start as u64,
+            borrowed: true,
+            ..entry_for::<T>(Backing::ForkShm, len)?
+        };
+        if start.is_null() || !start.is_aligned() {
+            return Err(Error::new(
+                Code::Misaligned,
+                format!("{start:?} is no address for elements of {}", entry.element),
+            ));
+        }
+        let range = start as usize..(start as usize).saturating_add(entry.len as usize);
+        let refuse = |why: &str| {
+            Error::invalid(format!("cannot adopt {} bytes at {start:?}: {why}", entry.len))
+        };
+        if let Some(why) = unshared(range.clone(), self.supervisor_pid()?)
+            .map_err(|cause| Error::system("read mappings from /proc", cause))?
+        {
+            return Err(refuse(why));
+        }
+        let overlaps =
+            |address: usize, len: usize| address < range.end && range.start < address + len;
+        let is_taken = |(_, other): (_, &BufferEntry)| {
+            other.backing == Backing::ForkShm
+                && overlaps(other.address as usize, other.len as usize)
+        };
+        if overlaps(self.core.arena.mapping().address(), self.core.arena.mapping().size())
+            || self.core.lock()?.live_entries().any(is_taken)
+        {
+            return Err(refuse("it overlaps a buffer of this runtime"));
+        }
+        Ok(Buffer::new(Allocation::new(&self.core, entry)?, len))
+    }
+}
+
+fn name_error(action: &str, name: &str, cause: io::Error) -> Error {
+    Error::system(format_args!("{action} the named object {name:?}"), cause)
+        .with(|facts| facts.path = Some(format!("{}{name}", named::DIRECTORY)))
+}
+
+fn named_buffer<T: Pod>(
+    mut allocation: Allocation,
+    mapping: Option<Mapping>,
+    name: String,
+    is_ours: bool,
+    len: usize,
+) -> Result<Buffer<T>> {
+    // An empty object has no mapping, and any aligned address will do.
+    allocation.address = mapping.as_ref().map_or(BASE_ALIGNMENT, Mapping::address);
+    allocation.own(Memory {
+        _block: None,
+        _mapping: mapping,
+        name: is_ours.then(|| name.clone()),
+    })?;
+    allocation.name = Some(name);
+    Ok(Buffer::new(allocation, len))
+}
+
+/// Why workers, which are forks of the `supervisor`, would not see our writes to `range`.
+fn unshared(mut range: Range<usize>, supervisor: u32) -> io::Result<Option<&'static str>> {
+    let (ours, theirs) = (procfs::areas("self")?, procfs::areas(supervisor)?);
+    while !range.is_empty() {
+        let holds_start = |area: &&procfs::Area| area.addresses.contains(&range.start);
+        range.start = match (ours.iter().find(holds_start), theirs.iter().find(holds_start)) {
+            (None, _) => return Ok(Some("it is not mapped")),
+            (Some(our), _) if our.permissions.ends_with('p') => {
+                return Ok(Some(
+                    "it is a private mapping, so each worker would have a copy; map it with MAP_SHARED",
+                ));
+            }
+            (Some(our), Some(their)) if our.source == their.source => {
+                if [our, their].iter().any(|area| !area.permissions.starts_with("rw")) {
+                    return Ok(Some("it is not readable and writable"));
+                }
+                our.addresses.end.min(their.addresses.end)
+            }
+            _ => {
+                return Ok(Some(
+                    "workers did not inherit it: it is marked MADV_DONTFORK, or was mapped after the start",
+                ));
+            }
+        };
+    }
+    Ok(None)
+}

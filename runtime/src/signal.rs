@@ -1,0 +1,70 @@
+//! Signals: the only way to make a task wait for something that comes after it.
+
+use std::sync::Arc;
+
+use chipfork_worker::protocol::{Op, SignalCell};
+
+use crate::engine::{Core, Job, SignalLease};
+use crate::kernel::foreign;
+use crate::{Result, Runtime, Stream, Task};
+
+/// A 64-bit word that streams and the application write and wait for. It takes no part in
+/// inferred order.
+#[derive(Clone, Debug)]
+pub struct Signal {
+    core: Arc<Core>,
+    lease: SignalLease,
+}
+
+impl Runtime {
+    /// A new signal, whose value is 0. At most 16,384 can be alive at once.
+    pub fn signal(&self) -> Result<Signal> {
+        Ok(Signal { lease: self.core.lock()?.lease_signal()?, core: self.core.clone() })
+    }
+}
+
+impl Signal {
+    fn cell(&self) -> Result<SignalCell<'_>> {
+        self.core.check_process()?;
+        Ok(self.core.plane.signal(*self.lease).expect("a leased signal exists"))
+    }
+
+    /// Its value now.
+    pub fn get(&self) -> Result<u64> {
+        Ok(self.cell()?.get())
+    }
+
+    /// Writes `value` now, and releases the streams that wait for it or less.
+    pub fn set(&self, value: u64) -> Result<()> {
+        self.cell().map(|cell| cell.set(value))
+    }
+
+    /// Its number in `core`, unless it is another runtime's.
+    pub(crate) fn index_in(&self, core: &Arc<Core>) -> Result<u32> {
+        if Arc::ptr_eq(core, &self.core) { Ok(*self.lease) } else { Err(foreign("signal")) }
+    }
+}
+
+impl Stream {
+    /// Holds this stream until `signal` is `value` or more.
+    ///
+    /// If the task is cancelled or misses its deadline, the stream goes on without it.
+    pub fn wait_value(&self, signal: &Signal, value: u64) -> Result<Task<()>> {
+        self.push_signal(Op::WaitValue, signal, value)
+    }
+
+    /// Writes `value` to `signal`, once the stream's earlier tasks have ended, well or not.
+    pub fn write_value(&self, signal: &Signal, value: u64) -> Result<Task<()>> {
+        self.push_signal(Op::WriteValue, signal, value)
+    }
+
+    fn push_signal(&self, op: Op, signal: &Signal, value: u64) -> Result<Task<()>> {
+        let (operand, payload) = (signal.index_in(&self.core)?, &value.to_ne_bytes());
+        self.push(Job {
+            operand,
+            payload,
+            signal: Some((&signal.lease, value)),
+            ..self.job(op, &[])
+        })
+    }
+}

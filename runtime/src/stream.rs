@@ -1,0 +1,95 @@
+//! Submitting kernels. Other files add copies, files and signals.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use chipfork_worker::protocol::{Lane, Op};
+use serde::de::DeserializeOwned;
+
+use crate::engine::{Core, Job, Terms};
+use crate::kernel::{Packet, StateClaim};
+use crate::param::Arguments;
+use crate::{Arg, DynamicKernel, Error, Kernel, Result, Task};
+
+/// An in-order queue of tasks on one worker.
+///
+/// A task also waits for earlier tasks on any stream whose bytes it reads or writes. Submitting
+/// returns at once unless the stream's ring is full. It fails, and nothing runs, if an argument
+/// breaks a rule, the application holds a view that is in the way, or the worker is gone for good.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    pub(crate) core: Arc<Core>,
+    index: usize,
+    deadline: Option<Duration>,
+}
+
+impl Stream {
+    pub(crate) fn new(core: Arc<Core>, worker: usize, lane: Lane) -> Self {
+        Self { index: core.plane.layout.stream(worker, lane), core, deadline: None }
+    }
+
+    /// The same stream, giving each task `deadline` from its submission.
+    ///
+    /// A task that has not started by then never does. One that runs sees
+    /// [`Context::should_stop`](crate::Context::should_stop), and its worker is killed if it goes on
+    /// for [`Builder::stop_grace`](crate::Builder::stop_grace). It fails with `DEADLINE_EXCEEDED`
+    /// once it has really stopped.
+    #[must_use]
+    pub fn with_deadline(&self, deadline: Duration) -> Self {
+        Self { deadline: Some(deadline), ..self.clone() }
+    }
+
+    /// Runs `kernel` with a tuple of `arguments`, one for each of its parameters.
+    #[inline]
+    pub fn submit<P, R: DeserializeOwned>(
+        &self,
+        kernel: &Kernel<P, R>,
+        arguments: impl Arguments<P>,
+    ) -> Result<Task<R>> {
+        let mut packet = Packet::new();
+        arguments.pack(&mut packet)?;
+        self.push(self.kernel_job(kernel.dynamic(), &packet.args, &packet.payload, packet.state)?)
+    }
+
+    /// Runs `kernel` with any buffer arguments and parameter bytes. The task's value is its reply.
+    pub fn submit_dynamic(
+        &self,
+        kernel: &DynamicKernel,
+        args: &[Arg],
+        parameters: &[u8],
+    ) -> Result<Task<Vec<u8>>> {
+        self.push(self.kernel_job(*kernel, args, parameters, None)?).map(Task::<()>::raw)
+    }
+
+    #[inline]
+    pub(crate) fn kernel_job<'a>(
+        &self,
+        kernel: DynamicKernel,
+        args: &'a [Arg],
+        payload: &'a [u8],
+        state: Option<StateClaim>,
+    ) -> Result<Job<'a>> {
+        kernel.check_runtime(&self.core)?;
+        chipfork_worker::codec::check_size(payload.len())?;
+        let stream = &self.core.plane.streams[self.index];
+        if stream.lane != Lane::MAIN {
+            return Err(Error::unsupported(
+                "kernels on other streams",
+                "only a main stream runs kernels; submit to the chip itself",
+            ));
+        }
+        let state =
+            state.map(|claim| claim.incarnation_on(&self.core, stream.worker)).transpose()?;
+        Ok(Job { operand: kernel.index, payload, state, ..self.job(Op::Kernel, args) })
+    }
+
+    #[inline]
+    pub(crate) fn job<'a>(&self, op: Op, args: &'a [Arg]) -> Job<'a> {
+        Job { stream: self.index, op, args, ..Job::default() }
+    }
+
+    #[inline]
+    pub(crate) fn push<R: DeserializeOwned>(&self, job: Job<'_>) -> Result<Task<R>> {
+        self.core.submit(job, Terms { deadline: self.deadline, ..Terms::default() }).map(Task::new)
+    }
+}

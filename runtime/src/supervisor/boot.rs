@@ -1,0 +1,109 @@
+//! The supervisor's first steps: from one inherited socket to all that it needs.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use chipfork_shm::{Carver, Mapping, Protection, Socket, named};
+use chipfork_worker::protocol::{Header, Plane, PlaneFiles};
+use chipfork_worker::{Error, Result, codec};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::pipe::{PipeFlags, pipe_with};
+
+use super::control::{Boot, Greeting, Inheritance, Outbox};
+use super::places::Places;
+use super::process;
+use super::spawn::Nursery;
+use super::vault::Vault;
+use super::watch::Supervisor;
+
+/// Runs the supervisor, and in each of its forks a worker. Returns the status to exit with.
+pub(super) fn supervise(socket: Socket, inheritance: Inheritance) -> i32 {
+    let greet = |greeting: &Greeting, fds: &[BorrowedFd<'_>]| {
+        socket.send(&codec::encode(greeting).unwrap_or_default(), fds)
+    };
+    let supervisor = match prepare(&socket, inheritance) {
+        Ok(Some((supervisor, ends))) => {
+            // If the application is gone, the loop finds that out and cleans up.
+            let _ = greet(&Greeting::Connected, &ends.each_ref().map(AsFd::as_fd));
+            supervisor
+        }
+        failed => {
+            let _ = greet(&failed.err().map_or(Greeting::AddressTaken, Greeting::Failed), &[]);
+            return 1;
+        }
+    };
+    drop(socket);
+    supervisor.run()
+}
+
+fn failed<E: Into<io::Error>>(action: &str) -> impl FnOnce(E) -> Error {
+    move |cause| Error::system(action, cause)
+}
+
+/// Returns the application's ends of the connection too; or nothing, if the arena's address is taken.
+fn prepare(
+    socket: &Socket,
+    inheritance: Inheritance,
+) -> Result<Option<(Supervisor, [OwnedFd; 3])>> {
+    process::set_name("chipfork-super");
+    process::quieten_stdio().map_err(failed("open /dev/null"))?;
+    let signals = take_signals().map_err(failed("watch for signals"))?;
+    let frame = socket.receive().map_err(failed("hear from the application"))?;
+    let frame = frame.ok_or_else(|| Error::malformed("start: the application said nothing"))?;
+    let boot: Boot = codec::decode(&frame.bytes)?;
+    let [setup, commands, progress, arena, notifier] =
+        frame.fds.try_into().map_err(|_| Error::out_of_descriptors("start the supervisor"))?;
+
+    let arena = match Mapping::of_file_at(arena, boot.arena_len, boot.arena_address) {
+        Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => return Ok(None),
+        mapped => Carver::new(mapped.map_err(failed("map the arena"))?).take(boot.arena_len / 8),
+    };
+    let plane = Plane::attach(&PlaneFiles { commands, progress }, Protection::ReadWrite);
+    let plane = plane.map_err(failed("map the control plane"))?;
+    let setup = codec::decode(&read_all(setup).map_err(failed("read the setup"))?)?;
+
+    // Made here, so that no fork of the application can hold a copy of our ends.
+    let (notices, their_notices) = Socket::pair().map_err(failed("make a socket"))?;
+    let (requests, their_requests) = Socket::pair().map_err(failed("make a socket"))?;
+    let (their_presence, presence) =
+        pipe_with(PipeFlags::CLOEXEC).map_err(failed("make a pipe"))?;
+
+    named::sweep();
+    // Without a usable /dev/shm there are no named objects to protect, and all else works.
+    let lease = named::Lease::take(plane.get(Header::Family)).ok();
+    let supervisor = Supervisor {
+        places: Places::new(plane.layout),
+        nursery: Nursery { setup, inheritance, plane, arena, notifier: notifier.into(), presence },
+        vault: Vault::new(),
+        outbox: Outbox::default(),
+        dropped_logs: 0,
+        ending: None,
+        signals,
+        notices,
+        requests,
+        _lease: lease,
+    };
+    Ok(Some((supervisor, [their_notices.into(), their_requests.into(), their_presence])))
+}
+
+fn read_all(file: OwnedFd) -> io::Result<Vec<u8>> {
+    let file = std::fs::File::from(file);
+    let mut bytes = vec![0; file.metadata()?.len() as usize];
+    file.read_exact_at(&mut bytes, 0).map(|()| bytes)
+}
+
+fn take_signals() -> io::Result<SignalFd> {
+    use Signal::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+    let watched = SigSet::from_iter([SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM]);
+    watched.thread_set_mask()?;
+    process::reset_signal_actions();
+    // This comes whenever the *thread* that started us ends, so it is only a cue to look at our
+    // parent. SIGCONT gives that cue even to a stopped process.
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::CONT))?;
+    // Processes that kernels start come to us when their worker dies, so that we can see them end.
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+    Ok(signals)
+}

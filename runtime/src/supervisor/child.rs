@@ -1,0 +1,83 @@
+//! One live worker, as the supervisor knows it.
+
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use chipfork_shm::Socket;
+use chipfork_worker::{Code, Error, WorkerId};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+
+use super::obituary::{Exit, memory_kills};
+
+pub(super) struct Child {
+    /// Ours until we reap it, so signalling it cannot hit a stranger.
+    pub(super) pid: Pid,
+    /// `None` once the worker has closed its end.
+    pub(super) link: Option<Socket>,
+    /// What it is doing, until it is ready.
+    pub(super) phase: Option<String>,
+    pub(super) ready_by: Option<Instant>,
+    /// What it reported as the reason for its exit.
+    pub(super) last_words: Option<Error>,
+    /// Why we killed it, and whether the restart budget is spared.
+    killed: Option<(String, bool)>,
+    memory_kills: Option<u64>,
+    _lifeline: OwnedFd,
+}
+
+impl Child {
+    pub(super) fn new(
+        pid: Pid,
+        link: Socket,
+        lifeline: OwnedFd,
+        ready_by: Option<Instant>,
+    ) -> Self {
+        Self {
+            pid,
+            link: Some(link),
+            phase: Some("starting".into()),
+            ready_by,
+            last_words: None,
+            killed: None,
+            memory_kills: memory_kills(),
+            _lifeline: lifeline,
+        }
+    }
+
+    /// Kills the worker and whatever it started. The first reason stands.
+    pub(super) fn kill(&mut self, reason: &str, excused: bool) {
+        self.killed.get_or_insert_with(|| (reason.into(), excused));
+        self.ready_by = None;
+        self.kill_group();
+    }
+
+    pub(super) fn kill_group(&self) {
+        let _ = kill_process_group(self.pid, Signal::KILL);
+        // A kernel may have moved the worker to another group.
+        let _ = kill_process(self.pid, Signal::KILL);
+    }
+
+    pub(super) fn is_excused(&self) -> bool {
+        matches!(self.killed, Some((_, true)))
+    }
+
+    /// The error that tells of its death.
+    pub(super) fn obituary(&self, id: WorkerId, exit: Exit, overflowed: bool) -> Error {
+        let code = if self.phase.is_some() { Code::StartFailed } else { Code::WorkerDied };
+        let who = format!("{id} (pid {})", self.pid);
+        let phase = self.phase.as_ref().map(|phase| format!(" while {phase}")).unwrap_or_default();
+        let error = match (&self.last_words, &self.killed) {
+            (Some(words), _) => Error::new(code, format!("{who} failed{phase}: {words}"))
+                .with(|facts| *facts = words.facts().clone()),
+            (_, Some((reason, _))) if exit.was_killed() => {
+                exit.error(code, &who, &format!("{phase}, because {reason}"))
+            }
+            _ if overflowed => exit.error(code, &who, &format!("{phase}: its stack overflowed")),
+            _ if exit.was_killed() && memory_kills() > self.memory_kills => {
+                exit.error(code, &who, &format!("{phase}, probably because memory ran out"))
+            }
+            _ => exit.error(code, &who, &phase),
+        };
+        error.with(|facts| (facts.worker, facts.phase) = (Some(id), self.phase.clone()))
+    }
+}

@@ -1,0 +1,131 @@
+//! What the application and the supervisor say to each other.
+
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::time::Duration;
+
+use chipfork_shm::Socket;
+use chipfork_worker::context::{InitFn, KernelFn};
+use chipfork_worker::image::Recipe;
+use chipfork_worker::process::ChipSetup;
+use chipfork_worker::protocol::{ChipInfo, LogRecord};
+use chipfork_worker::{BufferId, Error, WorkerId, codec};
+use serde::{Deserialize, Serialize};
+
+use crate::RestartPolicy;
+
+/// The application's first message. The setup, the plane, the arena and the notifier are attached.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Boot {
+    pub(crate) arena_address: usize,
+    pub(crate) arena_len: usize,
+}
+
+/// How to start workers. It travels in a file, since hooks' configuration can be large.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Setup {
+    pub(crate) chip: Option<ChipSetup>,
+    /// For host workers, then for chips.
+    pub(crate) hooks: [Option<Recipe<InitFn>>; 2],
+    pub(crate) environment: Vec<(Option<WorkerId>, OsString, OsString)>,
+    pub(crate) restart: RestartPolicy,
+    pub(crate) start_timeout: Duration,
+}
+
+/// The closures that only a Fork start can pass on.
+#[derive(Default)]
+pub(crate) struct Inheritance {
+    pub(crate) kernels: Vec<KernelFn>,
+    /// For host workers, then for chips.
+    pub(crate) hooks: [Option<InitFn>; 2],
+}
+
+/// The supervisor's answer to [`Boot`].
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Greeting {
+    /// The ends of a [`Connection`](super::Connection) are attached.
+    Connected,
+    /// Something else lies where the arena must.
+    AddressTaken,
+    Failed(Error),
+}
+
+/// From the application.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Order {
+    /// Kill this incarnation. An excused death does not count against the restart budget.
+    Kill { worker: usize, incarnation: u32, reason: String, excused: bool },
+    /// Close the descriptors of this buffer. Answered with [`Notice::Released`].
+    Release(BufferId),
+    /// Give the workers this long to exit, kill the rest, clean up and exit.
+    Close(Duration),
+}
+
+/// From the supervisor.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Notice {
+    Spawned {
+        worker: usize,
+        pid: u32,
+    },
+    Ready {
+        worker: usize,
+        chip: Option<ChipInfo>,
+    },
+    /// `last` is false while more deaths of the same group follow.
+    Died {
+        death: Death,
+        last: bool,
+    },
+    Log {
+        worker: usize,
+        record: LogRecord,
+    },
+    LogsDropped(u64),
+    Released,
+    /// The supervisor gives up, and exits.
+    Failed(Error),
+}
+
+/// A worker that has fully exited.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Death {
+    pub(crate) worker: usize,
+    pub(crate) pid: u32,
+    pub(crate) error: Error,
+    /// Why no replacement follows, if none does.
+    pub(crate) final_because: Option<String>,
+}
+
+/// Messages that wait for room in a socket, so that their sender never does.
+#[derive(Debug, Default)]
+pub(crate) struct Outbox {
+    messages: VecDeque<Vec<u8>>,
+    bytes: usize,
+}
+
+impl Outbox {
+    pub(crate) fn push(&mut self, message: &impl Serialize) {
+        if let Ok(message) = codec::encode(message) {
+            self.bytes += message.len();
+            self.messages.push_back(message);
+        }
+    }
+
+    /// The bytes that are waiting.
+    pub(crate) fn backlog(&self) -> usize {
+        self.bytes
+    }
+
+    /// Sends what fits. If the other end is closed, nothing is kept for it.
+    pub(crate) fn flush(&mut self, socket: &Socket) {
+        while let Some(message) = self.messages.front() {
+            let sent = socket.try_send(message, &[]);
+            if sent.is_err_and(|cause| cause.kind() == std::io::ErrorKind::WouldBlock) {
+                return;
+            }
+            self.bytes -= message.len();
+            self.messages.pop_front();
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Saying how a process died.
+
+use chipfork_worker::{Code, Error};
+use nix::sys::signal::Signal;
+use rustix::process::WaitIdStatus;
+
+/// The end of a process, as `waitid` tells it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Exit {
+    signal: Option<i32>,
+    status: Option<i32>,
+}
+
+impl From<WaitIdStatus> for Exit {
+    fn from(exit: WaitIdStatus) -> Self {
+        Self { signal: exit.terminating_signal(), status: exit.exit_status() }
+    }
+}
+
+impl Exit {
+    pub(super) fn was_killed(self) -> bool {
+        self.signal == Some(libc::SIGKILL)
+    }
+
+    /// An error that says "`who` was killed by SIGSEGV`detail`", or the like.
+    pub(crate) fn error(self, code: Code, who: &str, detail: &str) -> Error {
+        let how = match (self.signal, self.status) {
+            (Some(number), _) => match Signal::try_from(number) {
+                Ok(signal) => format!("was killed by {signal}"),
+                Err(_) => format!("was killed by signal {number}"),
+            },
+            (None, Some(status)) => format!("exited with status {status}"),
+            (None, None) => "died".into(),
+        };
+        Error::new(code, format!("{who} {how}{detail}"))
+            .with(|facts| (facts.signal, facts.status) = (self.signal, self.status))
+    }
+}
+
+/// How many processes the kernel has killed for memory since it booted.
+pub(super) fn memory_kills() -> Option<u64> {
+    let counters = std::fs::read_to_string("/proc/vmstat").ok()?;
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}

@@ -1,0 +1,39 @@
+//! Waiting on control sockets, and reading them without trust.
+
+use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use chipfork_shm::Socket;
+use chipfork_worker::codec;
+use rustix::event::{PollFd, Timespec, poll};
+use serde::de::DeserializeOwned;
+
+/// Waits until one of `fds` is ready. Returns false if `deadline` came first.
+pub(crate) fn poll_until(fds: &mut [PollFd<'_>], deadline: Option<Instant>) -> bool {
+    let polled = rustix::io::retry_on_intr(|| {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        poll(fds, left.and_then(|left| Timespec::try_from(left).ok()).as_ref())
+    });
+    polled.is_ok_and(|ready| ready > 0)
+}
+
+pub(crate) enum Heard<T> {
+    /// A message, and the descriptor attached to it.
+    Message(T, Option<OwnedFd>),
+    Nothing,
+    /// Bytes that are no message.
+    Noise,
+    Closed,
+}
+
+/// Takes the next message, without waiting.
+pub(crate) fn hear<T: DeserializeOwned>(socket: &Socket) -> Heard<T> {
+    match socket.try_receive() {
+        Ok(Some(mut frame)) => codec::decode(&frame.bytes)
+            .map_or(Heard::Noise, |message| Heard::Message(message, frame.fds.pop())),
+        Ok(None) => Heard::Closed,
+        Err(cause) if cause.kind() == ErrorKind::WouldBlock => Heard::Nothing,
+        Err(_) => Heard::Noise,
+    }
+}

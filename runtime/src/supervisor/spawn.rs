@@ -1,0 +1,101 @@
+//! Forking a worker, and what the fork does to become one.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
+
+use chipfork_shm::{Notifier, SharedSlice, Socket};
+use chipfork_worker::process::{Init, Launch, serve};
+use chipfork_worker::protocol::{Link, Plane, Report};
+use chipfork_worker::{Error, WorkerId};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::Pid;
+
+use super::control::{Inheritance, Setup};
+use super::process;
+
+/// All of the supervisor's that its workers keep.
+pub(super) struct Nursery {
+    pub(super) setup: Setup,
+    pub(super) inheritance: Inheritance,
+    pub(super) plane: Plane,
+    pub(super) arena: SharedSlice<AtomicU64>,
+    pub(super) notifier: Notifier,
+    /// The application learns that all our processes are gone when the last copy of this closes.
+    pub(super) presence: OwnedFd,
+}
+
+/// The two sides of a fork.
+pub(super) enum Forked {
+    Parent { pid: Pid, link: Socket, lifeline: OwnedFd },
+    Child(Newborn),
+}
+
+/// A fork that has yet to shed the supervisor's state.
+pub(super) struct Newborn {
+    id: WorkerId,
+    incarnation: u32,
+    epoch: u32,
+    supervisor: Pid,
+    link: Link,
+    lifeline: OwnedFd,
+}
+
+pub(super) fn fork_worker(id: WorkerId, incarnation: u32, epoch: u32) -> io::Result<Forked> {
+    let (ours, theirs) = Socket::pair()?;
+    let (their_lifeline, lifeline) = pipe_with(PipeFlags::CLOEXEC)?;
+    let supervisor = rustix::process::getpid();
+    Ok(match process::fork_supervisor()? {
+        Some(pid) => Forked::Parent { pid, link: ours, lifeline },
+        None => {
+            let link = Link::new(theirs);
+            Forked::Child(Newborn {
+                id,
+                incarnation,
+                epoch,
+                supervisor,
+                link,
+                lifeline: their_lifeline,
+            })
+        }
+    })
+}
+
+impl Nursery {
+    /// Lives a worker's life, and returns the status to exit with.
+    pub(super) fn raise(mut self, newborn: Newborn) -> i32 {
+        let Newborn { id, incarnation, epoch, supervisor, link, lifeline } = newborn;
+        process::set_name(&format!(
+            "chipfork-{}{}",
+            if id.is_chip() { "chip" } else { "host" },
+            id.index()
+        ));
+        let environment = self
+            .setup
+            .environment
+            .iter()
+            .filter(|(worker, ..)| worker.is_none_or(|worker| worker == id));
+        let prepared = process::tie_to(supervisor, lifeline)
+            .and_then(|()| process::personalise(environment.map(|(_, key, value)| (key, value))));
+        if let Err(cause) = prepared {
+            let _ = link.report(&Report::Failed(Error::system("prepare the process", cause)));
+            return 1;
+        }
+        let kind = usize::from(id.is_chip());
+        let inherited_hook = self.inheritance.hooks[kind].take().map(Init::Inherited);
+        // A closure's destructor is the application's to run, and the pipe closes with the process.
+        std::mem::forget((self.inheritance.hooks, self.presence));
+        serve(Launch {
+            id,
+            epoch,
+            incarnation,
+            plane: self.plane,
+            arena: self.arena,
+            link,
+            notifier: self.notifier,
+            chip: self.setup.chip.filter(|_| id.is_chip()),
+            init: inherited_hook.or(self.setup.hooks[kind].take().map(Init::Recipe)),
+            inherited: self.inheritance.kernels,
+        })
+    }
+}

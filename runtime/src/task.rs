@@ -1,0 +1,132 @@
+//! Handles to submitted work.
+
+use std::pin::Pin;
+use std::slice;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use chipfork_worker::codec;
+use serde::de::DeserializeOwned;
+
+use crate::Result;
+use crate::engine::{Receipt, Reply, after};
+
+type Decode<R> = fn(&[u8]) -> Result<R>;
+
+fn as_bytes(reply: &[u8]) -> Result<Vec<u8>> {
+    Ok(reply.into())
+}
+
+/// A task that ends exactly once, with an `R` or an error. Any executor can await it.
+///
+/// Dropping it leaves the task running. A failure that nobody has seen comes out of the next
+/// [`Runtime::sync`](crate::Runtime::sync) or [`Runtime::close`](crate::Runtime::close).
+#[derive(Debug)]
+pub struct Task<R> {
+    receipt: Receipt,
+    decode: Decode<R>,
+}
+
+impl<R> Task<R> {
+    #[inline]
+    pub(crate) fn new(receipt: Receipt) -> Self
+    where
+        R: DeserializeOwned,
+    {
+        Self { receipt, decode: codec::decode }
+    }
+
+    pub(crate) fn raw(self) -> Task<Vec<u8>> {
+        Task { receipt: self.receipt, decode: as_bytes }
+    }
+
+    /// Waits for its value or its error.
+    #[inline]
+    pub fn wait(self) -> Result<R> {
+        (self.decode)(&self.receipt.wait()?)
+    }
+
+    /// As [`Self::wait`], but gives `DEADLINE_EXCEEDED` after `timeout`. The task then goes on, and
+    /// can be waited for again; [`Self::is_finished`] tells this from a missed deadline.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<R> {
+        (self.decode)(&self.receipt.wait_until(after(timeout))?)
+    }
+
+    /// Whether waiting would return at once.
+    pub fn is_finished(&self) -> bool {
+        self.receipt.is_finished()
+    }
+
+    /// Fails it with `CANCELLED`, unless it has started or ended. Returns whether it did.
+    ///
+    /// What it would have written is invalid, as after any failure.
+    pub fn cancel(&self) -> bool {
+        Receipt::cancel(slice::from_ref(&self.receipt))
+    }
+}
+
+impl<R> Future for Task<R> {
+    type Output = Result<R>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
+        Receipt::poll(slice::from_ref(&self.receipt), context.waker())
+            .map(|replies| (self.decode)(&replies?[0]))
+    }
+}
+
+/// One [`Task`] for each rank of a [`Group`](crate::Group). Awaiting it is as [`Self::wait`].
+#[derive(Debug)]
+pub struct GroupTask<R> {
+    ranks: Vec<Receipt>,
+    decode: Decode<R>,
+}
+
+impl<R> GroupTask<R> {
+    pub(crate) fn new(ranks: Vec<Receipt>) -> Self
+    where
+        R: DeserializeOwned,
+    {
+        Self { ranks, decode: codec::decode }
+    }
+
+    pub(crate) fn raw(self) -> GroupTask<Vec<u8>> {
+        GroupTask { ranks: self.ranks, decode: as_bytes }
+    }
+
+    fn decode_all(&self, replies: Result<Vec<Reply>>) -> Result<Vec<R>> {
+        replies?.iter().map(|reply| (self.decode)(reply)).collect()
+    }
+
+    /// Waits for every rank's value, or returns the first error at once, while other ranks may run on.
+    pub fn wait(&self) -> Result<Vec<R>> {
+        self.decode_all(Receipt::wait_for_group(&self.ranks, None))
+    }
+
+    /// As [`Self::wait`], but gives `DEADLINE_EXCEEDED` after `timeout`. The ranks go on.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<Vec<R>> {
+        self.decode_all(Receipt::wait_for_group(&self.ranks, after(timeout)))
+    }
+
+    /// Whether every rank has ended.
+    pub fn is_finished(&self) -> bool {
+        self.ranks.iter().all(Receipt::is_finished)
+    }
+
+    /// Cancels the ranks that have not started. Returns whether that was all of them.
+    pub fn cancel(&self) -> bool {
+        Receipt::cancel(&self.ranks)
+    }
+
+    /// Each rank's own task, for its own value or error.
+    pub fn into_ranks(self) -> Vec<Task<R>> {
+        self.ranks.into_iter().map(|receipt| Task { receipt, decode: self.decode }).collect()
+    }
+}
+
+impl<R> Future for GroupTask<R> {
+    type Output = Result<Vec<R>>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<Vec<R>>> {
+        Receipt::poll(&self.ranks, context.waker()).map(|replies| self.decode_all(replies))
+    }
+}
