@@ -10,6 +10,7 @@ mod safetensors;
 mod source;
 
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 pub use error::{Cause, MatrixError};
@@ -47,6 +48,11 @@ impl Matrix {
         Ok(Self { path: path.to_owned(), source, layout })
     }
 
+    /// The file, as the caller named it.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// The number of rows.
     pub fn rows(&self) -> usize {
         self.layout.rows
@@ -72,5 +78,11 @@ impl Matrix {
     pub fn f32_offset(&self) -> Option<u64> {
         let Layout { element, order, offset, .. } = self.layout;
         (element.is_native_f32() && order == Order::RowMajor).then_some(offset)
+    }
+}
+
+impl AsFd for Matrix {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.source.file().as_fd()
     }
 }

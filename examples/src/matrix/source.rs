@@ -32,6 +32,10 @@ impl Source {
         Ok(Self { file, size })
     }
 
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
     /// The file's size when it was opened.
     pub fn size(&self) -> u64 {
         self.size

@@ -1,0 +1,82 @@
+//! What the workers run. Each signature says what its kernel reads and writes.
+
+use std::cmp::Ordering;
+
+use bytemuck::{Pod, Zeroable};
+use chipfork::Out;
+
+/// A row, and its cosine with the query.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Match {
+    row: u64,
+    score: f64,
+}
+
+/// On each chip: the best matches in a `shard` that begins at row `first`.
+pub fn score(shard: &[f32], first: usize, query: &[f32], best: Out<Match>) -> Result<(), String> {
+    let matches = score_rows(shard, first, query);
+    if let Some(Match { row, .. }) = matches.iter().find(|found| found.score.is_nan()) {
+        return Err(not_finite(*row as usize));
+    }
+    keep_best(matches, best);
+    Ok(())
+}
+
+/// On chip 0: the best of all chips' matches.
+pub fn merge(candidates: &[Match], best: Out<Match>) {
+    keep_best(candidates.to_vec(), best);
+}
+
+/// On a host worker: the text to print.
+pub fn report(best: &[Match], json: bool) -> String {
+    if json {
+        let rows: Vec<_> = best.iter().map(|found| found.row).collect();
+        let scores: Vec<_> = best.iter().map(|found| found.score).collect();
+        return format!("{}\n", serde_json::json!({ "rows": rows, "scores": scores }));
+    }
+    let lines = best.iter().map(|Match { row, score }| format!("{row:>10}  {score:>9.6}\n"));
+    format!("{:>10}  {:>9}\n{}", "row", "score", lines.collect::<String>())
+}
+
+/// The same search in one process, without shards.
+pub fn search_alone(matrix: &[f32], query: &[f32], top: usize) -> Vec<Match> {
+    let mut matches = score_rows(matrix, 0, query);
+    matches.sort_by(best_first);
+    matches.truncate(top);
+    matches
+}
+
+/// Why `row` has no place in any order.
+pub fn not_finite(row: usize) -> String {
+    format!("row {row} holds NaN or an infinity, so it has no cosine; set it to zero or remove it")
+}
+
+fn score_rows(rows: &[f32], first: usize, query: &[f32]) -> Vec<Match> {
+    let query_square = dot(query, query);
+    let cosine = |row| match (dot(row, query), dot(row, row) * query_square) {
+        (0.0, _) => 0.0,
+        // With one division of squares, whole multiples of a row tie exactly.
+        (dot, squares) => (dot * dot / squares).sqrt().copysign(dot).clamp(-1.0, 1.0),
+    };
+    let scores = rows.chunks_exact(query.len()).map(cosine);
+    (first as u64..).zip(scores).map(|(row, score)| Match { row, score }).collect()
+}
+
+/// In `f64`, where no products of finite `f32` values overflow or vanish.
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum()
+}
+
+fn keep_best(mut matches: Vec<Match>, mut best: Out<Match>) {
+    let count = best.len();
+    if count < matches.len() {
+        matches.select_nth_unstable_by(count, best_first);
+    }
+    best.copy_from_slice(&matches[..count]);
+    best.sort_unstable_by(best_first);
+}
+
+fn best_first(a: &Match, b: &Match) -> Ordering {
+    b.score.total_cmp(&a.score).then(a.row.cmp(&b.row))
+}

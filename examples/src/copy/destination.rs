@@ -1,0 +1,126 @@
+//! What a destination's path stands for, and what the copy takes over from a file that it replaces.
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{XattrFlags, fgetxattr, flistxattr, fremovexattr, fsetxattr};
+
+use super::draft::Draft;
+use super::{Action, CopyError, open};
+
+const PERMISSION_BITS: u32 = 0o777;
+const GROUP_BITS: u32 = 0o070;
+/// Linux's limit on an extended attribute, and on the list of their names.
+const ATTRIBUTE_BYTES: usize = 64 << 10;
+
+#[derive(Debug)]
+pub(super) struct Destination {
+    path: PathBuf,
+    kind: Kind,
+}
+
+#[derive(Debug)]
+enum Kind {
+    /// Written in place.
+    Device(File),
+    New(Draft),
+    Replacement {
+        draft: Draft,
+        old: File,
+    },
+}
+
+impl Destination {
+    pub(super) fn new(path: &Path, source: &Path, original: &Metadata) -> Result<Self, CopyError> {
+        let path = match source.file_name() {
+            Some(name) if path.is_dir() => path.join(name),
+            _ => path.to_owned(),
+        };
+        let kind = match fs::metadata(&path) {
+            Ok(existing) if is_same(&existing, original) => {
+                return Err(CopyError::SameFile { from: source.to_owned(), to: path });
+            }
+            Ok(existing) => Kind::existing(&path, &existing)?,
+            Err(cause) if cause.kind() != ErrorKind::NotFound || path.file_name().is_none() => {
+                return Err(Action::Create.failed(&path)(cause));
+            }
+            Err(_) if path.is_symlink() => return Err(CopyError::DanglingLink { path }),
+            Err(_) if path.as_os_str().as_bytes().ends_with(b"/") => {
+                return Err(CopyError::NoDirectory { path });
+            }
+            Err(_) => {
+                let draft = Draft::new(&path, original.mode() & PERMISSION_BITS);
+                Kind::New(draft.map_err(Action::Create.failed(&path))?)
+            }
+        };
+        Ok(Self { path, kind })
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(super) fn file(&self) -> &File {
+        match &self.kind {
+            Kind::Device(file) => file,
+            Kind::New(draft) | Kind::Replacement { draft, .. } => draft.file(),
+        }
+    }
+
+    /// Puts the complete copy in its place.
+    pub(super) fn finish(self) -> Result<(), CopyError> {
+        let outcome = match self.kind {
+            Kind::Device(_) => Ok(()),
+            Kind::New(draft) => draft.publish(),
+            Kind::Replacement { mut draft, old } => inherit(&old, draft.file()).and_then(|mode| {
+                draft.permissions = Permissions::from_mode(mode);
+                draft.publish()
+            }),
+        };
+        outcome.map_err(Action::Write.failed(&self.path))
+    }
+}
+
+impl Kind {
+    fn existing(path: &Path, metadata: &Metadata) -> Result<Self, CopyError> {
+        // A rename would replace even a write-protected file, so this open is also the check.
+        let old = open(path, metadata, Action::Write)?;
+        if !metadata.is_file() {
+            return Ok(Self::Device(old));
+        }
+        // Through symbolic links, which stay.
+        let draft = fs::canonicalize(path).and_then(|target| Draft::new(&target, 0o600));
+        Ok(Self::Replacement { draft: draft.map_err(Action::Replace.failed(path))?, old })
+    }
+}
+
+fn is_same(a: &Metadata, b: &Metadata) -> bool {
+    let are_disks = a.file_type().is_block_device() && b.file_type().is_block_device();
+    (a.dev(), a.ino()) == (b.dev(), b.ino()) || (are_disks && a.rdev() == b.rdev())
+}
+
+/// Gives `new` the attributes and owner of `old`, as far as this user may. Returns its mode to be.
+fn inherit(old: &File, new: &File) -> io::Result<u32> {
+    // What the directory hands to new files, the old one may not have had.
+    let _ = fremovexattr(new, "system.posix_acl_access");
+    let (mut names, mut value) = (vec![0; ATTRIBUTE_BYTES], vec![0; ATTRIBUTE_BYTES]);
+    let len = flistxattr(old, &mut names[..]).unwrap_or(0);
+    // Like set-user-ID, capabilities were granted to the old contents.
+    let is_kept = |name: &&[u8]| !name.is_empty() && *name != b"security.capability";
+    for name in names[..len].split(|byte| *byte == 0).filter(is_kept).map(OsStr::from_bytes) {
+        if let Ok(len) = fgetxattr(old, name, &mut value[..]) {
+            let _ = fsetxattr(new, name, &value[..len], XattrFlags::empty());
+        }
+    }
+
+    let old = old.metadata()?;
+    let mode = old.mode() & PERMISSION_BITS;
+    let has_group = fchown(new, None, Some(old.gid())).is_ok();
+    let _ = fchown(new, Some(old.uid()), None);
+    // Another group gets only what everyone had.
+    Ok(if has_group { mode } else { mode & !GROUP_BITS | (mode << 3) & GROUP_BITS })
+}
