@@ -11,10 +11,11 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use super::control::{Boot, Greeting, Inheritance, Outbox};
+use super::control::{Boot, Greeting, Inheritance, Outbox, Setup};
 use super::places::Places;
 use super::process;
 use super::spawn::Nursery;
+use super::strays::Stray;
 use super::vault::Vault;
 use super::watch::Supervisor;
 
@@ -48,6 +49,8 @@ fn prepare(
     inheritance: Inheritance,
 ) -> Result<Option<(Supervisor, [OwnedFd; 3])>> {
     process::set_name("chipfork-super");
+    // First, since a fork of the application may have few descriptors free.
+    let vault = Vault::new();
     process::quieten_stdio().map_err(failed("open /dev/null"))?;
     let signals = take_signals().map_err(failed("watch for signals"))?;
     let frame = socket.receive().map_err(failed("hear from the application"))?;
@@ -62,7 +65,9 @@ fn prepare(
     };
     let plane = Plane::attach(&PlaneFiles { commands, progress }, Protection::ReadWrite);
     let plane = plane.map_err(failed("map the control plane"))?;
-    let setup = codec::decode(&read_all(setup).map_err(failed("read the setup"))?)?;
+    let setup = read_all(setup).map_err(failed("read the setup"))?;
+    let (setup, strays): (Setup, Vec<Stray>) = codec::decode(&setup)?;
+    strays.into_iter().for_each(Stray::close);
 
     // Made here, so that no fork of the application can hold a copy of our ends.
     let (notices, their_notices) = Socket::pair().map_err(failed("make a socket"))?;
@@ -76,7 +81,7 @@ fn prepare(
     let supervisor = Supervisor {
         places: Places::new(plane.layout),
         nursery: Nursery { setup, inheritance, plane, arena, notifier: notifier.into(), presence },
-        vault: Vault::new(),
+        vault,
         outbox: Outbox::default(),
         dropped_logs: 0,
         ending: None,
@@ -97,8 +102,8 @@ fn read_all(file: OwnedFd) -> io::Result<Vec<u8>> {
 fn take_signals() -> io::Result<SignalFd> {
     use Signal::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM};
     let watched = SigSet::from_iter([SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM]);
-    watched.thread_set_mask()?;
     process::reset_signal_actions();
+    watched.thread_set_mask()?;
     // This comes whenever the *thread* that started us ends, so it is only a cue to look at our
     // parent. SIGCONT gives that cue even to a stopped process.
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::CONT))?;

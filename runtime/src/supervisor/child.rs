@@ -1,12 +1,12 @@
 //! One live worker, as the supervisor knows it.
 
-use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use chipfork_shm::Socket;
 use chipfork_worker::{Code, Error, WorkerId};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
+use super::lifeline::Lifeline;
 use super::obituary::{Exit, memory_kills};
 
 pub(super) struct Child {
@@ -22,14 +22,14 @@ pub(super) struct Child {
     /// Why we killed it, and whether the restart budget is spared.
     killed: Option<(String, bool)>,
     memory_kills: Option<u64>,
-    _lifeline: OwnedFd,
+    _lifeline: Lifeline,
 }
 
 impl Child {
     pub(super) fn new(
         pid: Pid,
         link: Socket,
-        lifeline: OwnedFd,
+        lifeline: Lifeline,
         ready_by: Option<Instant>,
     ) -> Self {
         Self {

@@ -43,7 +43,6 @@ unsafe extern "C" fn hook(argc: c_int, argv: *const *const c_char, envp: *const 
     // called as the C library would have, had we returned.
     unsafe {
         std::env::remove_var(MARKER);
-        process::close_inherited_descriptors();
         let rest = std::hint::black_box(&raw const HOOK as usize) + size_of::<Constructor>();
         for entry in (rest..&raw const __init_array_end as usize).step_by(size_of::<Constructor>())
         {

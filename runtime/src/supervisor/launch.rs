@@ -17,6 +17,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 use super::control::{Boot, Greeting, Inheritance, Setup};
 use super::obituary::Exit;
 use super::poll::poll_until;
+use super::strays::Stray;
 use super::{boot, entry, process};
 use crate::threads;
 
@@ -59,10 +60,13 @@ impl Connection {
     /// Once the supervisor has hung up: waits for it and its workers to be gone.
     pub(crate) fn reap(&self) -> Error {
         let exit = reap(self.pid);
-        poll_until(
-            &mut [PollFd::new(&self.presence, PollFlags::IN)],
-            Some(Instant::now() + LAST_WORKERS_WAIT),
-        );
+        // After a clean exit, only a fork that a kernel has moved out of its group can hold the pipe.
+        if !exit.is_clean() {
+            poll_until(
+                &mut [PollFd::new(&self.presence, PollFlags::IN)],
+                Some(Instant::now() + LAST_WORKERS_WAIT),
+            );
+        }
         exit.error(Code::WorkerDied, &format!("the supervisor (pid {})", self.pid), "")
     }
 }
@@ -81,7 +85,8 @@ pub(crate) fn launch(
     arena_len: u64,
     deadline: Option<Instant>,
 ) -> Result<(Connection, Arc<Arena>)> {
-    let setup = write_setup(setup)?;
+    let strays = if matches!(start, Start::Exec(_)) { Stray::list() } else { Vec::new() };
+    let setup = write_setup(setup, &strays)?;
     let notifier = Notifier::new().map_err(|cause| Error::system("make an eventfd", cause))?;
     for _ in 0..TRIES {
         let (arena, arena_file) = Arena::create(arena_len).map_err(|cause| {
@@ -133,15 +138,18 @@ pub(crate) fn launch(
     Err(start_failed(&format!("the arena's address was taken in the supervisor {TRIES} times")))
 }
 
-fn write_setup(setup: &Setup) -> Result<std::fs::File> {
-    let bytes = codec::encode(setup)?;
+fn write_setup(setup: &Setup, strays: &[Stray]) -> Result<std::fs::File> {
+    let bytes = codec::encode(&(setup, strays))?;
     let file = sealed_file("chipfork-setup", bytes.len() as u64).map(std::fs::File::from);
     file.and_then(|file| file.write_all_at(&bytes, 0).map(|()| file))
         .map_err(|cause| Error::system("write the setup", cause))
 }
 
 fn spawn(command: &mut Command, socket: Socket) -> Result<Pid> {
-    let child = command.stdin(OwnedFd::from(socket)).process_group(0).spawn();
+    command.stdin(OwnedFd::from(socket)).process_group(0);
+    // It must take no signal that is meant for our group. Nor may a thread that one of its
+    // constructors starts take the SIGCHLD that tells of a worker's death.
+    let child = threads::SignalsBlocked::new().and_then(|_blocked| command.spawn());
     // Closes our copy of the supervisor's end.
     command.stdin(Stdio::null());
     child.map(|child| Pid::from_child(&child)).map_err(|cause| {

@@ -8,11 +8,13 @@ mod child;
 pub(crate) mod control;
 mod entry;
 mod launch;
+mod lifeline;
 mod obituary;
 mod places;
 pub(crate) mod poll;
 mod process;
 mod spawn;
+mod strays;
 mod vault;
 mod watch;
 

@@ -18,6 +18,10 @@ impl From<WaitIdStatus> for Exit {
 }
 
 impl Exit {
+    pub(super) fn is_clean(self) -> bool {
+        self.status == Some(0)
+    }
+
     pub(super) fn was_killed(self) -> bool {
         self.signal == Some(libc::SIGKILL)
     }

@@ -3,28 +3,31 @@
 
 use std::ffi::{CString, OsString};
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, IntoRawFd};
 use std::panic::{self, AssertUnwindSafe};
 
 use nix::sys::signal::SigSet;
 use nix::unistd::ForkResult;
 use rustix::fs::{Mode, OFlags};
-use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
-use rustix::process::{self, Pid, Signal};
+use rustix::process::{self, Pid};
 
-/// Linux's number on every architecture that chipfork runs on. The libc crate lacks it.
-const F_SETSIG: i32 = 10;
+use crate::threads::SignalsBlocked;
 
-/// Forks into a new process group. Returns the child's pid in the parent, and `None` in the child.
+/// Forks into a new process group. Returns the child's pid in the parent, and `None` in the child,
+/// where all signals are blocked: until then it is in our group, and has our handlers.
 ///
 /// # Safety
 /// No other thread may hold a lock that the child will need.
 pub(super) unsafe fn fork_into_group() -> io::Result<Option<Pid>> {
     flush_output();
+    let blocked = SignalsBlocked::new()?;
     // SAFETY: the caller's promise.
     let child = match unsafe { nix::unistd::fork() }? {
         ForkResult::Parent { child } => Pid::from_raw(child.as_raw()),
-        ForkResult::Child => None,
+        ForkResult::Child => {
+            std::mem::forget(blocked);
+            None
+        }
     };
     // Both sides do this, so that the group exists whichever runs first.
     let _ = process::setpgid(child, child);
@@ -60,12 +63,16 @@ pub(super) fn set_name(name: &str) {
     }
 }
 
-/// Gives every signal its default action, but ignores SIGPIPE as Rust programs do.
+/// Gives every signal its default action, but ignores SIGPIPE as Rust programs do. Pending ones are
+/// discarded: they were sent to the application's group, before this process had left it.
 pub(super) fn reset_signal_actions() {
     for signal in 1..=libc::SIGRTMAX() {
         let action = if signal == libc::SIGPIPE { libc::SIG_IGN } else { libc::SIG_DFL };
         // SAFETY: neither action runs any code. Signals that cannot be changed are refused.
-        unsafe { libc::signal(signal, action) };
+        unsafe {
+            libc::signal(signal, libc::SIG_IGN);
+            libc::signal(signal, action);
+        }
     }
 }
 
@@ -78,43 +85,6 @@ pub(super) fn quieten_stdio() -> io::Result<()> {
         }
         let _ = null.into_raw_fd();
     }
-}
-
-/// Closes what came through `exec` by accident, such as the end of a pipe that somebody drains.
-pub(super) fn close_inherited_descriptors() {
-    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    for fd in entries.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok()) {
-        // SAFETY: the descriptor is listed as open. One that survives `exec` is no Rust object's.
-        unsafe {
-            let flags = fcntl_getfd(std::os::fd::BorrowedFd::borrow_raw(fd));
-            if fd > 2 && flags.is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC)) {
-                rustix::io::close(fd);
-            }
-        }
-    }
-}
-
-/// Makes this worker, and its whole process group, die with the `supervisor`.
-///
-/// The parent-death signal reaches only the worker. The `lifeline` is a pipe whose other end is the
-/// supervisor's: when that closes, the kernel signals the group. Programs that kernels start inherit
-/// it, so that it works even if the worker is killed first.
-pub(super) fn tie_to(supervisor: Pid, lifeline: OwnedFd) -> io::Result<()> {
-    process::set_parent_process_death_signal(Some(Signal::KILL))?;
-    fcntl_setfd(&lifeline, FdFlags::empty())?;
-    let (fd, group) = (lifeline.into_raw_fd(), -process::getpid().as_raw_pid());
-    for (command, value) in
-        [(libc::F_SETOWN, group), (F_SETSIG, libc::SIGKILL), (libc::F_SETFL, libc::O_ASYNC)]
-    {
-        // SAFETY: each of these commands takes an integer.
-        if unsafe { libc::fcntl(fd, command, value) } == -1 {
-            return Err(io::Error::last_os_error());
-        }
-    }
-    if process::getppid() != Some(supervisor) {
-        return Err(io::Error::other("the supervisor is gone"));
-    }
-    Ok(())
 }
 
 /// The rest of a new worker's clean start, while it has one thread.

@@ -8,10 +8,10 @@ use chipfork_shm::{Notifier, SharedSlice, Socket};
 use chipfork_worker::process::{Init, Launch, serve};
 use chipfork_worker::protocol::{Link, Plane, Report};
 use chipfork_worker::{Error, WorkerId};
-use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::Pid;
 
 use super::control::{Inheritance, Setup};
+use super::lifeline::Lifeline;
 use super::process;
 
 /// All of the supervisor's that its workers keep.
@@ -27,7 +27,7 @@ pub(super) struct Nursery {
 
 /// The two sides of a fork.
 pub(super) enum Forked {
-    Parent { pid: Pid, link: Socket, lifeline: OwnedFd },
+    Parent { pid: Pid, link: Socket, lifeline: Lifeline },
     Child(Newborn),
 }
 
@@ -38,44 +38,41 @@ pub(super) struct Newborn {
     epoch: u32,
     supervisor: Pid,
     link: Link,
-    lifeline: OwnedFd,
+    lifeline: Lifeline,
 }
 
 pub(super) fn fork_worker(id: WorkerId, incarnation: u32, epoch: u32) -> io::Result<Forked> {
     let (ours, theirs) = Socket::pair()?;
-    let (their_lifeline, lifeline) = pipe_with(PipeFlags::CLOEXEC)?;
+    let lifeline = Lifeline::new()?;
     let supervisor = rustix::process::getpid();
     Ok(match process::fork_supervisor()? {
         Some(pid) => Forked::Parent { pid, link: ours, lifeline },
         None => {
             let link = Link::new(theirs);
-            Forked::Child(Newborn {
-                id,
-                incarnation,
-                epoch,
-                supervisor,
-                link,
-                lifeline: their_lifeline,
-            })
+            Forked::Child(Newborn { id, incarnation, epoch, supervisor, link, lifeline })
         }
     })
+}
+
+/// Linux keeps 15 bytes of it, which must not cut off a digit.
+fn process_name(id: WorkerId) -> String {
+    let kind = if id.is_chip() { "chip" } else { "host" };
+    let kind = if id.index() < 100 { kind } else { &kind[..1] };
+    format!("chipfork-{kind}{}", id.index())
 }
 
 impl Nursery {
     /// Lives a worker's life, and returns the status to exit with.
     pub(super) fn raise(mut self, newborn: Newborn) -> i32 {
         let Newborn { id, incarnation, epoch, supervisor, link, lifeline } = newborn;
-        process::set_name(&format!(
-            "chipfork-{}{}",
-            if id.is_chip() { "chip" } else { "host" },
-            id.index()
-        ));
+        process::set_name(&process_name(id));
         let environment = self
             .setup
             .environment
             .iter()
             .filter(|(worker, ..)| worker.is_none_or(|worker| worker == id));
-        let prepared = process::tie_to(supervisor, lifeline)
+        let prepared = lifeline
+            .tie_to(supervisor)
             .and_then(|()| process::personalise(environment.map(|(_, key, value)| (key, value))));
         if let Err(cause) = prepared {
             let _ = link.report(&Report::Failed(Error::system("prepare the process", cause)));
