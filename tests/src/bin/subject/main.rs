@@ -1,0 +1,51 @@
+//! An application for the tests in `tests/guest`, which need a whole process.
+//!
+//! `subject SCENARIO exec|fork [ARGUMENT]` runs one scenario, which panics if the runtime misbehaves.
+
+mod confined;
+mod copies;
+mod image;
+mod limits;
+mod mounts;
+mod resident;
+mod signals;
+mod streams;
+mod support;
+
+use support::Start;
+
+/// A scenario's name, and its function.
+type Scenario = (&'static str, fn(Start));
+
+/// Makes a module's table of scenarios.
+macro_rules! scenarios {
+    ($($name:ident),* $(,)?) => {
+        pub const SCENARIOS: &[crate::Scenario] = &[$((stringify!($name), $name)),*];
+    };
+}
+use scenarios;
+
+fn main() {
+    image::note_main();
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let (name, start) = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["linger"] => support::linger(),
+        ["supervise"] => image::supervise(),
+        [name, "exec", ..] => (*name, Start::Exec),
+        [name, "fork", ..] => (*name, Start::Fork),
+        _ => panic!("usage: subject SCENARIO exec|fork [ARGUMENT]"),
+    };
+    let tables = [
+        confined::SCENARIOS,
+        copies::SCENARIOS,
+        image::SCENARIOS,
+        limits::SCENARIOS,
+        mounts::SCENARIOS,
+        resident::SCENARIOS,
+        signals::SCENARIOS,
+        streams::SCENARIOS,
+    ];
+    let scenario = tables.into_iter().flatten().find(|(other, _)| *other == name);
+    mounts::follow_environment();
+    scenario.expect("a scenario of this name").1(start);
+}
