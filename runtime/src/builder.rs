@@ -3,6 +3,7 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 use std::sync::Arc;
@@ -282,6 +283,7 @@ impl Builder {
         engine::publish_level(&plane, LevelFilter::current());
         let (connection, arena) = supervisor::launch(start, &setup, &files, arena_bytes, deadline)
             .inspect_err(|_| named::remove_family(family))?;
+        plane.set(Header::ArenaDescriptor, connection.arena_file.as_raw_fd() as u64);
         plane.set(Header::Supervisor, connection.pid.as_raw_pid() as u64);
 
         let settings = Settings {

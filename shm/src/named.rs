@@ -7,7 +7,8 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::{Mutex, PoisonError};
 
 use rustix::fs::{FallocateFlags, FlockOperation, Mode, fallocate, flock, fstat};
 use rustix::io::Errno;
@@ -45,11 +46,21 @@ pub fn create(name: &str, len: u64) -> io::Result<Option<Mapping>> {
         return Err(Errno::NOSPC.into());
     }
     // `shared_memory` refuses a length of zero.
-    let mut object =
-        ShmemConf::new().os_id(name).size(len.max(1) as usize).create().map_err(cause)?;
+    let conf = ShmemConf::new().os_id(name).size(len.max(1) as usize);
+    let mut object = beside_stdio(|| conf.create()).map_err(cause)?;
     object.set_owner(false);
     let reserved = reserve(name, len).and_then(|()| keep_mapping(&object, len));
     reserved.inspect_err(|_| unlink(name))
+}
+
+/// Runs `open` with descriptors 0 to 2 taken. `shared_memory` would use a closed one, and never
+/// closes a descriptor 0.
+fn beside_stdio<T>(open: impl FnOnce() -> T) -> T {
+    static PLUGGING: Mutex<()> = Mutex::new(());
+    let _turn = PLUGGING.lock().unwrap_or_else(PoisonError::into_inner);
+    let plug = || std::fs::File::open("/dev/null").ok().filter(|null| null.as_raw_fd() <= 2);
+    let _plugs: Vec<_> = std::iter::from_fn(plug).collect();
+    open()
 }
 
 fn reserve(name: &str, len: u64) -> io::Result<()> {

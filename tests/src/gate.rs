@@ -22,6 +22,8 @@ pub struct Gate {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct GateKey(usize);
 
+impl chipfork::Value for GateKey {}
+
 impl GateKey {
     fn words(self) -> &'static [AtomicU32; 2] {
         // SAFETY: the arena has one address in every process, and a gate's buffer is never freed.

@@ -1,4 +1,4 @@
-//! What kernels can return.
+//! The values that kernels take and return.
 
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
@@ -9,10 +9,10 @@ use serde::de::DeserializeOwned;
 
 use crate::{Code, Error, Result};
 
-/// A type that a kernel can return bare. Inside a `Result`, any serde type will do.
+/// A serde type that a kernel can take or return. For one of your own, write
+/// `impl chipfork::Value for Report {}`. Inside a tuple, `Box`, `Vec` or `Result`, any serde type will do.
 ///
-/// It exists only to tell values from `Result`s. For a type of your own, write
-/// `impl chipfork::Value for Report {}`.
+/// serde's traits alone would not tell a value from a `&[u8]` buffer, or from a `Result`.
 pub trait Value: Serialize + DeserializeOwned {}
 
 macro_rules! values {
@@ -26,6 +26,8 @@ values! {
     [] u8, [] u16, [] u32, [] u64, [] u128, [] usize,
     [] i8, [] i16, [] i32, [] i64, [] i128, [] isize,
     [] std::path::PathBuf, [] std::ffi::OsString, [] std::time::Duration,
+    [] std::time::SystemTime, [] std::net::IpAddr, [] std::net::SocketAddr, [] std::ffi::CString,
+    [] Code, [] Error, [] crate::Backing, [] crate::BufferId, [] crate::ChipInfo, [] crate::WorkerId,
     [T] Option<T>, [T] Vec<T>, [T] VecDeque<T>, [T: ?Sized] Box<T>, [T] std::ops::Range<T>, [T, const N: usize] [T; N],
     [T] BTreeSet<T>, [K, V] BTreeMap<K, V>, [T, S] HashSet<T, S>, [K, V, S] HashMap<K, V, S>,
     [A] (A,), [A, B] (A, B), [A, B, C] (A, B, C), [A, B, C, D] (A, B, C, D),

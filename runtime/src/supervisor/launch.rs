@@ -45,6 +45,8 @@ pub(crate) struct Connection {
     pub(crate) vault: Link,
     /// Workers and other threads wake the monitor with this.
     pub(crate) notifier: Notifier,
+    /// Open only so that `inspect` can find it.
+    pub(crate) arena_file: OwnedFd,
     presence: OwnedFd,
 }
 
@@ -107,7 +109,6 @@ pub(crate) fn launch(
         ];
         ours.send(&codec::encode(&boot)?, &fds)
             .map_err(|cause| Error::system("pass descriptors", cause))?;
-        drop(arena_file);
         let pid = match &mut start {
             Start::Exec(Some(command)) => spawn(command, theirs)?,
             Start::Exec(None) => spawn(&mut entry::own_command()?, theirs)?,
@@ -116,7 +117,7 @@ pub(crate) fn launch(
                 let forked = threads::while_alone(|| unsafe { process::fork_into_group() })?;
                 let Some(pid) = forked.map_err(|cause| Error::system("fork", cause))? else {
                     // The supervisor maps the arena for itself, as after an Exec start.
-                    drop((arena, ours, setup, notifier));
+                    drop((arena, arena_file, ours, setup, notifier));
                     process::live(|| boot::supervise(theirs, std::mem::take(inheritance)))
                 };
                 drop(theirs);
@@ -127,7 +128,14 @@ pub(crate) fn launch(
             Ok(Some([notices, vault, presence])) => {
                 let vault = Link::new(vault.into());
                 return Ok((
-                    Connection { pid, notices: notices.into(), vault, notifier, presence },
+                    Connection {
+                        pid,
+                        notices: notices.into(),
+                        vault,
+                        notifier,
+                        arena_file,
+                        presence,
+                    },
                     arena,
                 ));
             }

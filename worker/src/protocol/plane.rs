@@ -49,6 +49,8 @@ pub enum Header {
     Closing,
     /// How many of `tracing`'s levels the application listens to.
     LogLevels,
+    /// The application's descriptor for the arena.
+    ArenaDescriptor,
     /// How many buffer slots have ever been used. On a cache line that no worker polls.
     BufferSlots = 16,
 }

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::kernel::Packet;
-use crate::{Access, Buffer, Code, Context, Error, Pod, Result, State};
+use crate::{Access, Buffer, Code, Context, Error, Pod, Result, State, Value};
 
 /// A kernel's parameter for a slice that it writes in full. What that held before means nothing,
 /// so the task runs even if an earlier writer failed.
@@ -72,6 +72,10 @@ pub trait Kind: 'static {
 }
 
 /// A kernel's parameter type, of the kind `K`.
+#[diagnostic::on_unimplemented(
+    message = "a kernel cannot take `{Self}`",
+    note = "for a serde type of your own, write `impl chipfork::Value for {Self} {{}}`"
+)]
 pub trait Parameter<K: Kind> {}
 
 /// What can be passed for a parameter of the kind `K`.
@@ -129,7 +133,7 @@ buffer_kind! {
     }
 }
 
-/// The kind of a serde value.
+/// The kind of a [`Value`].
 #[derive(Debug)]
 pub struct Val<V>(PhantomData<V>);
 
@@ -142,7 +146,7 @@ impl<V: Serialize + DeserializeOwned + 'static> Kind for Val<V> {
     }
 }
 
-impl<V: Serialize + DeserializeOwned + 'static> Parameter<Val<V>> for V {}
+impl<V: Value + 'static> Parameter<Val<V>> for V {}
 
 macro_rules! value_arguments {
     ($([$($V:ident)?] $Given:ty => $Taken:ty,)*) => {$(

@@ -7,7 +7,7 @@
 //! | `&mut [T]` | [`ReadWrite<T>`] | the same | reads and writes it |
 //! | [`Out<T>`](crate::Out) | [`Write<T>`] | the same | writes all of it, which makes it valid again |
 //! | `&mut S` | [`StateOf<S>`] | a [`State<S>`](crate::State) | uses the worker's state and its bound buffers |
-//! | any owned serde type `V` | [`Val<V>`] | a `V` | gets a copy |
+//! | a [`Value`](crate::Value) `V` | [`Val<V>`] | a `V` | gets a copy |
 //!
 //! Arguments can be given by reference too. A kernel has up to 12 parameters, after an optional
 //! [`&Context`](crate::Context).
@@ -26,7 +26,7 @@ use kinds::{Cursor, Kind};
 /// A function that can be a kernel. `M` is inferred.
 #[diagnostic::on_unimplemented(
     message = "this function cannot be a kernel",
-    note = "parameters must be `&[T]`, `&mut [T]` or `Out<T>` with `T: Pod`, `&mut State`, or owned serde values, after an optional `&Context`",
+    note = "parameters must be `&[T]`, `&mut [T]` or `Out<T>` with `T: Pod`, `&mut State`, or a `chipfork::Value`, after an optional `&Context`",
     note = "it must return a `chipfork::Value`, or a `Result` of a serde value"
 )]
 pub trait Function<M>: Send + Sync + 'static {
