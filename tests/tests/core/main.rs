@@ -1,0 +1,19 @@
+//! The core runtime through real processes: starts, backings, validation, kernels and order.
+
+mod backings;
+mod failures;
+mod graphs;
+mod kernels;
+mod lifetimes;
+mod logs;
+mod order;
+mod reach;
+mod recorder;
+mod referee;
+mod registry;
+mod rules;
+mod sizes;
+mod start;
+mod state;
+mod support;
+mod views;
