@@ -49,7 +49,7 @@ impl Destination {
                 return Err(Action::Create.failed(&path)(cause));
             }
             Err(_) if path.is_symlink() => return Err(CopyError::DanglingLink { path }),
-            Err(_) if path.as_os_str().as_bytes().ends_with(b"/") => {
+            Err(_) if names_a_directory(&path) => {
                 return Err(CopyError::NoDirectory { path });
             }
             Err(_) => {
@@ -96,6 +96,11 @@ impl Kind {
         let draft = fs::canonicalize(path).and_then(|target| Draft::new(&target, 0o600));
         Ok(Self::Replacement { draft: draft.map_err(Action::Replace.failed(path))?, old })
     }
+}
+
+/// `Path` overlooks these endings.
+fn names_a_directory(path: &Path) -> bool {
+    ["/", "/."].iter().any(|ending| path.as_os_str().as_bytes().ends_with(ending.as_bytes()))
 }
 
 fn is_same(a: &Metadata, b: &Metadata) -> bool {

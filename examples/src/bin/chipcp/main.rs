@@ -58,6 +58,7 @@ fn progress_bar(size: u64) -> Result<ProgressBar, Box<dyn Error>> {
 
 fn run(options: &Options) -> Result<(), Box<dyn Error>> {
     interrupt::clean_up_before_dying()?;
+    copy::survive_size_limit()?;
     let copy = FileCopy::new(&options.source, &options.destination)?;
     let rt = copy::runtime().start()?;
     let bar = progress_bar(copy.expected_size())?;

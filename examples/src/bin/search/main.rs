@@ -78,10 +78,10 @@ fn search(rt: &Runtime, input: &Input, query: &[f32], top: usize) -> Result<Buff
 
 /// Asks a worker to read chip 0's private memory, and returns the refusal.
 fn trespass(rt: &Runtime) -> Result<chipfork::Error> {
-    let private = rt.chip(0)?.device_malloc::<f32>(4)?;
+    let private = rt.chip(0)?.device_malloc::<Match>(1)?;
     let stranger = rt.chips().get(1).map_or(rt.host(0)?, |chip| chip);
-    let sum = rt.kernel(|values: &[f32]| values.iter().sum::<f32>())?;
-    let outcome = stranger.submit(&sum, (&private,)).and_then(|task| task.wait());
+    let (merge, best) = (rt.kernel(kernels::merge)?, rt.fork_shm::<Match>(1)?);
+    let outcome = stranger.submit(&merge, (&private, &best)).and_then(|task| task.wait());
     Ok(outcome.err().ok_or("another worker has read chip 0's private memory")?)
 }
 

@@ -1,0 +1,87 @@
+//! The copy holds the source's bytes.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use chipfork_examples::copy::{self, FileCopy};
+
+use super::{Scratch, noise};
+use crate::{deadline, fails, succeeds};
+
+#[test]
+fn every_size_around_a_chunk_and_a_round_of_buffers_is_exact() {
+    let scratch = Scratch::new();
+    for (chunk, sizes) in [
+        ("--chunk 1", &[0, 1, 4, 301][..]),
+        ("--chunk 1000", &[999, 1000, 1001, 3999, 4000, 4001, 8000, 123_457]),
+        ("--chunk 4K", &[4096, 65_537]),
+        ("--chunk 1GiB", &[5]),
+        ("", &[9_000_001, 1 << 20, 0]),
+    ] {
+        for &size in sizes {
+            let bytes = noise(size);
+            scratch.write("source", &bytes);
+            assert_eq!(succeeds(&mut scratch.chipcp(&format!("source copy {chunk}"))), "");
+            assert!(scratch.read("copy") == bytes, "{size} bytes with {chunk:?}");
+        }
+    }
+    scratch.assert_intact(&["copy", "source"]);
+}
+
+#[test]
+fn a_file_over_2_gib_is_copied_in_bounded_memory() {
+    let (scratch, size, mark) = (Scratch::new(), (1 << 31) + 12_345, noise(9000));
+    let source = scratch.sparse("source", size);
+    let places = [0, 0x7fff_f000 - 100, size - 9000];
+    places.iter().for_each(|place| source.write_all_at(&mark, *place).unwrap());
+    succeeds(&mut scratch.shell(r#"ulimit -d 131072; "$0" source copy; cmp source copy"#));
+    assert_eq!(fs::metadata(scratch.path("copy")).unwrap().len(), size);
+}
+
+#[test]
+fn a_source_that_reports_size_zero_is_read_to_its_end() {
+    let scratch = Scratch::new();
+    for chunk in ["", "--chunk 7"] {
+        succeeds(&mut scratch.chipcp(&format!("/proc/version copy {chunk}")));
+        assert_eq!(scratch.read("copy"), fs::read("/proc/version").unwrap());
+    }
+    succeeds(&mut scratch.chipcp("/proc/self/comm copy"));
+    assert_eq!(scratch.read("copy"), b"chipcp\n");
+    succeeds(&mut scratch.chipcp("/dev/null copy"));
+    assert_eq!(scratch.read("copy"), b"");
+}
+
+#[test]
+fn a_source_that_changes_size_or_name_is_copied_to_its_real_end() {
+    let (scratch, _deadline) = (Scratch::new(), deadline::start());
+    let rt = copy::runtime().start().unwrap();
+    for size in [50_001, 200_003] {
+        scratch.write("source", &noise(100_000));
+        let copy = FileCopy::new(&scratch.path("source"), &scratch.path("copy")).unwrap();
+        let mut source = Some(File::options().write(true).open(scratch.path("source")).unwrap());
+        let (bytes, mut reported) = (noise(size), 0);
+        let copied = copy.run(rt.chip(0).unwrap(), 1000, |so_far| {
+            reported = so_far;
+            if let Some(source) = source.take() {
+                source.write_all_at(&bytes, 0).unwrap();
+                source.set_len(size as u64).unwrap();
+                fs::remove_file(scratch.path("source")).unwrap();
+            }
+        });
+        assert_eq!([copied.unwrap(), reported], [size as u64; 2]);
+        assert!(scratch.read("copy") == bytes);
+    }
+    rt.close().unwrap();
+}
+
+#[test]
+fn absurd_chunks_are_refused() {
+    let scratch = Scratch::new();
+    for chunk in ["0", "0K", "1073741825", "2G", "99999999999999999G", "99999999999999999999999"] {
+        fails(scratch.chipcp("new old --chunk").arg(chunk), &["--chunk", "1 to 1073741824 bytes"]);
+    }
+    for chunk in ["", "-1", "1.5M", "K", "4X", "1é"] {
+        fails(scratch.chipcp("new old --chunk").arg(chunk), &["--chunk", "whole number of bytes"]);
+    }
+    scratch.assert_intact(&[]);
+}

@@ -1,0 +1,40 @@
+//! The `search` and `chipcp` programs, run as a user would run them.
+
+mod chipcp;
+#[path = "../../../shm/tests/support/deadline.rs"]
+mod deadline;
+mod search;
+
+use std::io::{self, Write};
+use std::process::{Command, Output};
+
+fn run(command: &mut Command) -> Output {
+    let _deadline = deadline::start();
+    command.output().expect("the program starts")
+}
+
+/// The standard output of a run that must succeed without a word on standard error.
+#[track_caller]
+fn succeeds(command: &mut Command) -> String {
+    let output = run(command);
+    assert!(output.status.success() && output.stderr.is_empty(), "{command:?}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Checks that it exits with an error that holds all these `words`, and prints nothing else.
+#[track_caller]
+fn fails(command: &mut Command, words: &[&str]) {
+    let output = run(command);
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(matches!(output.status.code(), Some(1 | 2)), "{command:?}: {output:?}");
+    assert!(output.stdout.is_empty(), "{command:?}: {output:?}");
+    for word in words {
+        assert!(message.contains(word), "{command:?}: {word:?} is not in {message:?}");
+    }
+}
+
+/// Not `eprintln!`, whose output the test runner would hide.
+fn say_skipped(why: &str) {
+    let test = std::thread::current();
+    writeln!(io::stderr(), "skipped {}: {why}", test.name().unwrap_or("a test")).unwrap();
+}
