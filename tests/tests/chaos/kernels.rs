@@ -1,0 +1,99 @@
+//! The graphs' kernels. Each counts its runs, replies with its result, and stays half-done for a
+//! moment, so that a kill can tear what it writes.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use chipfork::{Buffer, Context, Out, Result, Runtime};
+use serde::{Deserialize, Serialize};
+
+/// A word for each task of a graph, outside inferred order.
+pub struct Ledger {
+    words: Buffer<u32>,
+    address: usize,
+    issued: usize,
+}
+
+/// One task's word in a ledger.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Runs(usize);
+
+impl chipfork::Value for Runs {}
+
+impl Ledger {
+    /// It must outlive the tasks that it counts.
+    pub fn new(runtime: &Runtime, tasks: usize) -> Self {
+        let words = runtime.fork_shm(tasks).unwrap();
+        let address = words.write().unwrap().as_mut_ptr() as usize;
+        Self { words, address, issued: 0 }
+    }
+
+    pub fn issue(&mut self) -> Runs {
+        assert!(self.issued < self.words.len());
+        self.issued += 1;
+        Runs(self.address + (self.issued - 1) * size_of::<u32>())
+    }
+}
+
+impl Runs {
+    fn word(&self) -> &AtomicU32 {
+        // SAFETY: a word of a live ledger in the arena, which has one address in every process.
+        unsafe { &*(self.0 as *const AtomicU32) }
+    }
+
+    pub fn count(self) -> u32 {
+        self.word().load(Ordering::SeqCst)
+    }
+
+    fn add(self) {
+        self.word().fetch_add(1, Ordering::SeqCst);
+    }
+}
+
+/// Every bit of the result depends on both inputs, and on their order.
+pub fn scramble(value: i64, salt: i64) -> i64 {
+    (value.rotate_left(23) ^ salt).wrapping_mul(0x2545_f491_4f6c_dd1d).wrapping_add(1)
+}
+
+fn linger() {
+    let began = Instant::now();
+    while began.elapsed() < Duration::from_micros(50) {}
+}
+
+fn write_in_halves(output: &mut [i64], values: Vec<i64>, between: impl FnOnce()) -> Vec<i64> {
+    let middle = output.len() / 2;
+    output[..middle].copy_from_slice(&values[..middle]);
+    between();
+    output[middle..].copy_from_slice(&values[middle..]);
+    values
+}
+
+pub fn look(input: &[i64], runs: Runs) -> Vec<i64> {
+    runs.add();
+    linger();
+    input.to_vec()
+}
+
+/// As a rank of a group task, it meets the others half-way.
+pub fn mix(
+    context: &Context<'_>,
+    input: &[i64],
+    mut output: Out<i64>,
+    salt: i64,
+    runs: Runs,
+) -> Result<Vec<i64>> {
+    runs.add();
+    let (values, mut met) = (input.iter().map(|value| scramble(*value, salt)).collect(), Ok(()));
+    let values = write_in_halves(&mut output, values, || {
+        linger();
+        met = context.barrier();
+    });
+    met.map(|()| values)
+}
+
+pub fn accumulate(input: &[i64], total: &mut [i64], runs: Runs) -> Vec<i64> {
+    runs.add();
+    let values = input.iter().zip(&*total).map(|(input, total)| scramble(*input, *total)).collect();
+    write_in_halves(total, values, linger)
+}

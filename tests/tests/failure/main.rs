@@ -1,0 +1,17 @@
+//! What the application sees, and what survives, when workers die, hang or fail.
+
+mod aftermath;
+mod awaiting;
+mod causes;
+mod closing;
+mod deadlines;
+mod faults;
+mod groups;
+mod hooks;
+mod kill_points;
+mod memory;
+mod overwriting;
+mod randomness;
+mod restarts;
+mod support;
+mod waiting;
