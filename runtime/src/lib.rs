@@ -26,6 +26,7 @@ mod collective;
 mod engine;
 mod event;
 mod group;
+pub mod inspect;
 mod kernel;
 mod memory;
 mod movement;

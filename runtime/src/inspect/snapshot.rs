@@ -1,0 +1,152 @@
+//! What inspection returns. The fields' names are those of `chipfork inspect --json`.
+
+use serde::Serialize;
+
+use crate::{Backing, WorkerId, WorkerStatus};
+
+/// One runtime. It displays as the report of `chipfork inspect`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The process that started it.
+    pub application: Process,
+    /// The process that forks its workers.
+    pub supervisor: Process,
+    /// Whether its workers have been told to exit.
+    pub closing: bool,
+    /// Host workers, then chips.
+    pub workers: Vec<WorkerSnapshot>,
+    /// Its buffers by backing and owner, with the lost ones last.
+    pub buffers: Vec<BufferUsage>,
+}
+
+/// One of a runtime's processes, as the system sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Process {
+    /// Its number.
+    pub pid: u32,
+    /// Whether a signal or a debugger has stopped it.
+    pub stopped: bool,
+    /// Whether it has ended. A stopped application has yet to learn of that.
+    pub exited: bool,
+}
+
+/// A host worker, or a chip's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct WorkerSnapshot {
+    /// Its place in the runtime.
+    pub id: WorkerId,
+    /// Where it is in its life, as far as the application knows.
+    pub status: WorkerStatus,
+    /// How many have held this place and ended.
+    pub incarnation: u32,
+    /// Its process, unless it is gone or has yet to be forked.
+    pub process: Option<Process>,
+    /// Its streams by index, and then the runtime's own.
+    pub streams: Vec<StreamSnapshot>,
+}
+
+/// An in-order queue of tasks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct StreamSnapshot {
+    /// As for [`Chip::stream`](crate::Chip::stream). The runtime's own stream, which carries
+    /// allocations and uploads, has none.
+    pub index: Option<usize>,
+    /// How many tasks have ended, in all incarnations.
+    pub ended: u64,
+    /// The first task that has not.
+    pub current: Option<TaskSnapshot>,
+    /// How many are behind that one.
+    pub queued: u64,
+    /// The last few that ended, newest first, as far as the stream's ring still holds them.
+    pub recent: Vec<TaskSnapshot>,
+}
+
+/// A task.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct TaskSnapshot {
+    /// Its position in its stream, from 1.
+    pub number: u64,
+    /// The kernel's name, or the operation's, such as `copy`. It may hold any character.
+    pub name: String,
+    /// What it is doing, or how it ended.
+    #[serde(flatten)]
+    pub state: TaskState,
+}
+
+/// What a task is doing, or how it ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(tag = "state", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum TaskState {
+    /// Nothing holds it back, but its worker has not taken it up.
+    Ready,
+    /// It follows a task on another stream. Of several, this is the first that has not ended.
+    #[non_exhaustive]
+    WaitsForTask {
+        /// That task's worker.
+        worker: WorkerId,
+        /// The [index](StreamSnapshot::index) of its stream there.
+        stream: Option<usize>,
+        /// Its number.
+        task: u64,
+        /// Its name.
+        task_name: String,
+    },
+    /// It holds its stream until a signal has a value.
+    #[non_exhaustive]
+    WaitsForSignal {
+        /// The signal's number in its runtime.
+        signal: u32,
+        /// The least value that it waits for.
+        wanted: u64,
+        /// The value now.
+        value: u64,
+    },
+    /// It has started.
+    Running,
+    /// It has started, and waits for the other ranks of its group.
+    #[non_exhaustive]
+    WaitsAtBarrier {
+        /// Which of the task's barriers, from 1.
+        barrier: u64,
+        /// The workers that have not arrived.
+        missing: Vec<WorkerId>,
+    },
+    /// It has been asked to stop, by its deadline or by a close, and runs on.
+    Stopping,
+    /// It ended with a value.
+    Done,
+    /// It ended with an error of its own.
+    Failed,
+    /// It never starts: it was cancelled, missed its deadline, or follows a task that failed.
+    Skipped,
+    /// It ended after it was asked to stop.
+    Stopped,
+    /// It ended at a barrier that another rank will never reach.
+    Aborted,
+    /// Its worker died, or exited at a close, before it had ended.
+    Lost,
+    /// Its record makes no sense: something has overwritten the runtime's shared memory.
+    Unreadable,
+}
+
+/// The buffers of one backing and owner. A dropped one counts until its last task ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct BufferUsage {
+    /// The kind of memory.
+    pub backing: Backing,
+    /// The owning chip, unless the backing is a host's.
+    pub owner: Option<usize>,
+    /// Whether their memory died with a worker, so that only their handles are left.
+    pub lost: bool,
+    /// How many there are.
+    pub buffers: usize,
+    /// The bytes that were asked for, without any rounding.
+    pub bytes: u64,
+}

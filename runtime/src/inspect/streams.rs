@@ -1,0 +1,197 @@
+//! Reading a stream that moves on meanwhile, and whose progress any worker may have overwritten.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use chipfork_shm::{Arena, Completion};
+use chipfork_worker::protocol::{Command, Lane, Op, Plane, Status, StreamPlane, TaskId};
+
+use super::{StreamSnapshot, TaskSnapshot, TaskState};
+
+const RECENT_TASKS: u64 = 8;
+/// A stream whose tasks keep ending before they have been read is shown without a current one.
+const TRIES: usize = 16;
+
+/// The arena as [`Command::fetch`] takes it.
+pub(super) fn words_of(arena: &Arena) -> &[AtomicU64] {
+    let mapping = arena.mapping();
+    // SAFETY: the mapping is aligned and lives as long as `arena`. It is shared with processes that
+    // may write at any time, so it is seen as atomics, as workers see it.
+    unsafe { std::slice::from_raw_parts(mapping.as_ptr().cast(), mapping.size() / 8) }
+}
+
+pub(super) struct StreamReader<'a> {
+    pub(super) plane: &'a Plane,
+    pub(super) arena: &'a [AtomicU64],
+    pub(super) stream: &'a StreamPlane,
+}
+
+impl StreamReader<'_> {
+    pub(super) fn read(&self) -> StreamSnapshot {
+        let mut tries = 1..TRIES;
+        loop {
+            let submitted = self.submitted();
+            let ended = self.ended(submitted);
+            let current = (ended < submitted).then(|| self.current(ended + 1)).flatten();
+            if ended < submitted && current.is_none() && tries.next().is_some() {
+                continue;
+            }
+            let recent = (ended.saturating_sub(RECENT_TASKS)..ended).rev();
+            return StreamSnapshot {
+                index: index_of(self.stream),
+                ended,
+                queued: submitted - ended - u64::from(current.is_some()),
+                current,
+                recent: recent.map_while(|before| self.recent(before + 1)).collect(),
+            };
+        }
+    }
+
+    fn slots(&self) -> u64 {
+        self.plane.layout.ring_slots as u64
+    }
+
+    fn is_published(&self, number: u64) -> bool {
+        self.stream.ring.occupant(number) >= number
+    }
+
+    /// The number of the last task in the ring.
+    fn submitted(&self) -> u64 {
+        let lap_start = self.stream.ring.occupant(1);
+        let lap_end = lap_start.saturating_add(self.slots() - 1);
+        last_that_holds(lap_start, lap_end, |number| self.is_published(number))
+    }
+
+    /// The number of the last task that ended. The ring, which only the application writes, bounds it.
+    fn ended(&self, submitted: u64) -> u64 {
+        let surely = submitted.saturating_sub(self.slots()).max(self.stream.first_task() - 1);
+        last_that_holds(surely.min(submitted), submitted, |number| {
+            self.stream.timeline.reached(number)
+        })
+    }
+
+    /// Nothing, if it has ended by now: only then can its slot have been reused.
+    fn current(&self, number: u64) -> Option<TaskSnapshot> {
+        let task = TaskSnapshot { number, name: self.name(number)?, state: self.activity(number)? };
+        self.is_still_pending(number).then_some(task)
+    }
+
+    /// Nothing, if its slot is the next to be reused: a slot's number is written after its body.
+    fn recent(&self, number: u64) -> Option<TaskSnapshot> {
+        let task = TaskSnapshot { number, name: self.name(number)?, state: self.outcome(number) };
+        fence(Ordering::Acquire);
+        (!self.is_published(number.saturating_add(self.slots() - 1))).then_some(task)
+    }
+
+    fn name(&self, number: u64) -> Option<String> {
+        let (op, operand) = Command::peek(self.stream.ring.body(number)?)?;
+        Some(self.plane.task_name(op, operand))
+    }
+
+    fn outcome(&self, number: u64) -> TaskState {
+        let Completion::Finished(status) = self.stream.timeline.completion(number) else {
+            return TaskState::Unreadable;
+        };
+        match Status::from_number(status) {
+            Some(Status::Done) => TaskState::Done,
+            // A worker replies with its error. The application, ending a task in its stead, does not.
+            Some(Status::Failed) if self.stream.timeline.reply_len(number) == 0 => TaskState::Lost,
+            Some(Status::Failed) => TaskState::Failed,
+            Some(Status::Skipped) => TaskState::Skipped,
+            Some(Status::Stopped) => TaskState::Stopped,
+            Some(Status::Aborted) => TaskState::Aborted,
+            None => TaskState::Unreadable,
+        }
+    }
+
+    fn activity(&self, number: u64) -> Option<TaskState> {
+        let claims = &self.stream.claims;
+        if claims.is_withdrawn(number) {
+            return Some(TaskState::Skipped);
+        }
+        if claims.is_stopping(number) {
+            return Some(TaskState::Stopping);
+        }
+        let mut words = Vec::new();
+        let fetched = Command::fetch(&self.copy_of_slot(number)?, self.arena, &mut words);
+        let command = fetched.and_then(|()| Command::decode(&words));
+        Some(match (claims.has_started(number), command) {
+            (true, Ok(command)) => self.barrier(number, &command).unwrap_or(TaskState::Running),
+            (true, Err(_)) => TaskState::Running,
+            (false, Ok(command)) => self
+                .awaited_task(&command)
+                .or_else(|| self.awaited_signal(&command))
+                .unwrap_or(TaskState::Ready),
+            (false, Err(_)) => TaskState::Unreadable,
+        })
+    }
+
+    /// Nothing, if the task has ended. The parts of two commands could describe one of gigabytes.
+    fn copy_of_slot(&self, number: u64) -> Option<Vec<AtomicU64>> {
+        let copy = |word: &AtomicU64| AtomicU64::new(word.load(Ordering::Relaxed));
+        let body = self.stream.ring.body(number)?.iter().map(copy).collect();
+        self.is_still_pending(number).then_some(body)
+    }
+
+    /// Whether all that has been read of the task so far was read before it ended.
+    fn is_still_pending(&self, number: u64) -> bool {
+        fence(Ordering::Acquire);
+        !self.stream.timeline.reached(number)
+    }
+
+    fn stream_of(&self, task: TaskId) -> Option<&StreamPlane> {
+        self.plane.streams.get(task.stream())
+    }
+
+    fn awaited_task(&self, command: &Command<'_>) -> Option<TaskState> {
+        command.waits().find_map(|wait| {
+            let (stream, task) = (self.stream_of(wait.task)?, wait.task.number());
+            let awaited = StreamReader { stream, ..*self }.name(task)?;
+            (!stream.timeline.reached(task)).then(|| TaskState::WaitsForTask {
+                worker: self.plane.layout.worker_id(stream.worker),
+                stream: index_of(stream),
+                task,
+                task_name: awaited,
+            })
+        })
+    }
+
+    fn awaited_signal(&self, command: &Command<'_>) -> Option<TaskState> {
+        let wanted = (command.op == Op::WaitValue).then(|| command.signal_value().ok())??;
+        let (signal, value) = (command.operand, self.plane.signal(command.operand)?.get());
+        (value < wanted).then_some(TaskState::WaitsForSignal { signal, wanted, value })
+    }
+
+    fn barrier(&self, number: u64, command: &Command<'_>) -> Option<TaskState> {
+        let barrier = command.rank.map(|_| self.stream.barriers_entered(number))?;
+        let absent = |peer: TaskId| {
+            let stream = self.stream_of(peer)?;
+            let is_absent = stream.barriers_entered(peer.number()) < barrier;
+            is_absent.then(|| self.plane.layout.worker_id(stream.worker))
+        };
+        let missing: Vec<_> = command.group().filter_map(absent).collect();
+        (!missing.is_empty()).then_some(TaskState::WaitsAtBarrier { barrier, missing })
+    }
+}
+
+fn index_of(stream: &StreamPlane) -> Option<usize> {
+    match stream.lane {
+        Lane::Service => None,
+        Lane::User(index) => Some(index),
+    }
+}
+
+/// The last number up to `limit` for which `holds`, given that it does for `known` and, once false,
+/// stays so. Steps grow from `known`, since looking far ahead would make untouched pages resident.
+fn last_that_holds(mut known: u64, mut limit: u64, holds: impl Fn(u64) -> bool) -> u64 {
+    let mut step = 1;
+    while known < limit {
+        let probe = known + step.min((limit - known).div_ceil(2));
+        if holds(probe) {
+            (known, step) = (probe, step.saturating_mul(2));
+        } else {
+            limit = probe - 1;
+        }
+    }
+    known
+}
