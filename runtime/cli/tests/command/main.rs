@@ -1,0 +1,7 @@
+//! The `chipfork` command and the inspection API, through real processes.
+
+mod doctor;
+mod forged;
+mod processes;
+mod support;
+mod tasks;
