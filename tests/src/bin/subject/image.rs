@@ -1,6 +1,7 @@
 //! What becomes of the program's `main`, constructors, environment and name in other processes.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::SeqCst};
 
@@ -110,10 +111,16 @@ fn a_constructor_keeps_its_descriptor(start: Start) {
 }
 
 fn the_marker_is_hidden_from_a_kernels_children(start: Start) {
-    let environment = || Command::new("env").output().map(|env| env.stdout);
+    // Names alone, so that a failure prints no values.
+    let variables = || {
+        let listing = Command::new("env").arg("-0").output().unwrap().stdout;
+        let name = |entry: &str| Some(entry.split_once('=')?.0.to_owned());
+        String::from_utf8_lossy(&listing).split('\0').filter_map(name).collect::<BTreeSet<_>>()
+    };
+    let before = variables();
     let runtime = start.runtime();
-    let (theirs, ours) = (in_worker!(runtime, environment), environment().unwrap());
-    assert_eq!(String::from_utf8_lossy(&theirs), String::from_utf8_lossy(&ours));
+    assert_eq!(in_worker!(runtime, variables), before);
+    assert_eq!(variables(), before);
 }
 
 fn a_launch_through_the_loader_is_refused(_: Start) {
