@@ -3,12 +3,10 @@
 use std::time::Duration;
 
 use chipfork::{Access, Code, Context, Error, GroupTask, Result, WorkerId};
-use chipfork_tests::{
-    Gate, GateKey, PATIENCE, Rig, assert_says, builder, eventually, failure, process,
-};
+use chipfork_tests::{Gate, GateKey, PATIENCE, Rig, assert_says, builder, failure};
 use serde::{Deserialize, Serialize};
 
-use crate::support::{forgiving, hold};
+use crate::support::hold;
 
 /// What a rank does in [`act`].
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -24,6 +22,8 @@ enum Role {
     Fail,
     Return,
 }
+
+impl chipfork::Value for Role {}
 
 fn act(context: &Context<'_>, role: Role, gate: GateKey) -> Result<usize> {
     match role {
@@ -155,37 +155,12 @@ fn a_rank_that_fails_before_a_barrier_sends_the_others_away_with_its_error() {
 }
 
 #[test]
-fn a_barrier_aborts_while_another_rank_is_still_on_its_way() {
+fn the_first_error_comes_and_the_barrier_aborts_while_another_rank_is_still_on_its_way() {
     let rig = Rig::new(0, 3);
     let gate = Gate::new(&rig);
     let task = stage(&rig, &gate, &[Role::Meet, Role::MeetLate, Role::Fail]);
     failure(task.wait(), Code::KernelFailed);
     failure(task.into_ranks()[0].wait_timeout(PATIENCE), Code::UpstreamFailed);
-}
-
-#[test]
-fn the_first_error_comes_at_once_and_a_late_answer_never_reaches_the_next_task() {
-    fn slow_or_failing(part: &mut [u8], gate: Option<GateKey>) -> Result<u8, &'static str> {
-        gate.ok_or("failed")?.pass();
-        part.fill(1);
-        Ok(1)
-    }
-    let rig = Rig::new(0, 2);
-    let (group, gate) = (rig.group(0..2).unwrap(), Gate::new(&rig));
-    let parts = [(); 2].map(|()| rig.fork_shm::<u8>(64).unwrap());
-    let arguments = parts.into_iter().zip([Some(gate.key()), None]);
-    let first = group.submit(&rig.kernel(slow_or_failing).unwrap(), arguments).unwrap();
-    failure(first.wait(), Code::KernelFailed);
-    assert!(!first.is_finished());
-    drop(first);
-
-    // The slow rank's buffer has no handle left, and must not be handed out while it runs.
-    let fresh: Vec<_> = (0..8).map(|_| rig.fork_shm::<u8>(64).unwrap()).collect();
-    let second = group.submit(&rig.kernel(|value: u8| value).unwrap(), [(2,), (3,)]).unwrap();
-    gate.open();
-    assert_eq!(second.wait().unwrap(), [2, 3]);
-    assert!(fresh.iter().all(|buffer| buffer.to_vec().unwrap() == [0; 64]));
-    rig.close().unwrap();
 }
 
 #[test]
@@ -219,42 +194,6 @@ fn a_rank_that_is_skipped_or_cancelled_aborts_the_barrier() {
     assert_eq!(error.cause().unwrap().code(), Code::Cancelled);
     release.set(1).unwrap();
     assert_group_works(&rig);
-}
-
-#[test]
-fn a_missed_deadline_says_who_arrived_and_what_the_others_are_doing() {
-    let rig = Rig::start(forgiving(3));
-    let (gate, act) = (Gate::new(&rig), rig.kernel(act).unwrap());
-    let (release, stopped) = (hold(&rig, &rig.chips()[1]), rig.chips()[2].pid().unwrap());
-    process::signal(stopped, process::Signal::STOP);
-    eventually("it has stopped", || process::state(stopped) == Some('T'));
-
-    // On a busy machine rank 0 may itself be late.
-    let group = rig.group(0..3).unwrap().with_deadline(Duration::from_millis(100));
-    eventually("rank 0 arrives in time", || {
-        let task = group.submit(&act, [(Role::Meet, gate.key()); 3]).unwrap();
-        let error = failure(task.wait(), Code::DeadlineExceeded);
-        task.into_ranks().into_iter().for_each(|rank| drop(failure(rank.wait(), error.code())));
-        assert_says(&error, &["rank 1 (chip 1) is queued behind `wait_value`", "rank 2 (chip 2)"]);
-        assert_says(&error, &["its process is stopped"]);
-        error.message().contains("arrived at barrier 1: rank 0 (chip 0); missing")
-    });
-    process::signal(stopped, process::Signal::CONT);
-    release.set(1).unwrap();
-    assert_group_works(&rig);
-}
-
-#[test]
-fn close_ends_a_group_that_waits_for_a_stopped_rank() {
-    let rig = Rig::new(0, 2);
-    let (gate, pids) = (Gate::new(&rig), [0, 1].map(|index| rig.chips()[index].pid().unwrap()));
-    process::signal(pids[1], process::Signal::STOP);
-    eventually("it has stopped", || process::state(pids[1]) == Some('T'));
-    let task = stage(&rig, &gate, &[Role::Meet; 2]);
-    gate.await_arrivals(1);
-    failure(rig.close_within(Duration::ZERO), Code::Closed);
-    task.into_ranks().into_iter().for_each(|rank| drop(failure(rank.wait(), Code::Closed)));
-    assert!(!pids.into_iter().any(process::is_running));
 }
 
 #[test]

@@ -153,6 +153,15 @@ fn garbage_is_not_a_handle() {
 }
 
 #[test]
+fn a_handle_from_another_backend_is_refused() {
+    let rig = Rig::new(0, 1);
+    // The header of an empty window, with another name where the backend's stands.
+    let real = bytes_of_a_handle();
+    let handle = receive(&[&real[..8], b"npu", &real[11..32], &[0; 16]].concat()).unwrap();
+    assert_says(&failure(import::<u32>(&rig.chips()[0], &handle), Code::NotSupported), &["`cpu`"]);
+}
+
+#[test]
 fn a_handle_that_lost_its_descriptors_on_the_way_is_not_a_handle() {
     let _deadline = deadline::start();
     failure(receive(&bytes_of_a_handle()), Code::InvalidArgument);

@@ -7,14 +7,8 @@ use crate::support::{assert_same, bytes, forgiving, replace};
 
 /// Where `chip` sees the buffer's first byte, and all that it reads there.
 fn seen_by(runtime: &Runtime, chip: &Chip, buffer: &Buffer<u8>) -> (usize, Vec<u8>) {
-    let look = runtime.dynamic_kernel(|context| {
-        let bytes = context.read::<u8>(0)?;
-        Ok([&bytes.as_ptr().addr().to_ne_bytes(), bytes].concat())
-    });
-    let task = chip.submit_dynamic(&look.unwrap(), &[buffer.arg(Access::Read)], &[]);
-    let reply = task.unwrap().wait().unwrap();
-    let (address, contents) = reply.split_first_chunk().unwrap();
-    (usize::from_ne_bytes(*address), contents.to_vec())
+    let look = runtime.kernel(|bytes: &[u8]| (bytes.as_ptr().addr(), bytes.to_vec())).unwrap();
+    chip.submit(&look, (buffer,)).unwrap().wait().unwrap()
 }
 
 fn granule(runtime: &Runtime) -> usize {

@@ -102,5 +102,5 @@ pub fn scratch() -> TempDir {
 /// Says that the test cannot run here, past the test runner's capture.
 pub fn skipped(why: impl std::fmt::Display) {
     let test = std::thread::current();
-    writeln!(std::io::stderr(), "skipped {}: {why}", test.name().unwrap_or("a test")).unwrap();
+    let _ = writeln!(std::io::stderr(), "skipped {}: {why}", test.name().unwrap_or("a test"));
 }
