@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use chipfork_shm::{named, page_size, random_u64};
+use chipfork_shm::{file_size_limit, named, page_size, random_u64};
 use chipfork_worker::codec;
 use chipfork_worker::image::Recipe;
 use chipfork_worker::process::{ChipSetup, OpenFn};
@@ -19,13 +19,14 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tracing::level_filters::LevelFilter;
 
+use crate::backend::Backend;
 use crate::engine::{self, Core, Settings};
 use crate::kernel::{self, Hook};
 use crate::param::Function;
 use crate::supervisor::control::{Inheritance, Setup};
 use crate::supervisor::{self, Start};
 use crate::{
-    Backend, DynamicKernel, Error, Kernel, RestartPolicy, Result, Runtime, WorkerId, WorkerInfo,
+    ChipInfo, DynamicKernel, Error, Kernel, RestartPolicy, Result, Runtime, WorkerId, WorkerInfo,
 };
 
 /// A runtime's configuration. Anything wrong with it is reported by [`Self::start`].
@@ -257,6 +258,27 @@ impl Builder {
         Ok(runtime.forked_with(inheritance))
     }
 
+    /// As [`backend::list_chips`](crate::backend::list_chips), with this builder's environment, start
+    /// timeout and supervisor command.
+    pub fn list_chips<B: Backend>(self, backend: B) -> Result<Vec<ChipInfo>> {
+        let environment =
+            self.environment.into_iter().filter(|(worker, ..)| worker.is_none()).collect();
+        let (start_timeout, supervisor_command) = (self.start_timeout, self.supervisor_command);
+        let probe = Self { environment, start_timeout, supervisor_command, ..Self::new() };
+        let runtime =
+            probe.hosts(1).arena_bytes(1 << 20).restart(RestartPolicy::never()).start()?;
+        let list_chips = runtime.dynamic_kernel(|context| {
+            codec::encode(&codec::decode::<B>(context.parameters())?.list()?)
+        })?;
+        let list_chips = runtime.rename_kernel(&list_chips, "list_chips")?;
+        let task = runtime.host(0)?.with_deadline(start_timeout).submit_dynamic(
+            &list_chips,
+            &[],
+            &codec::encode(&backend)?,
+        )?;
+        codec::decode(&task.wait()?)
+    }
+
     fn launch(
         mut self,
         start: Start<'_>,
@@ -336,7 +358,8 @@ impl Builder {
             }
         }
         let system = rustix::system::sysinfo();
-        let bytes = self.arena_bytes.unwrap_or(system.totalram * u64::from(system.mem_unit));
+        let most = (system.totalram * u64::from(system.mem_unit)).min(file_size_limit());
+        let bytes = self.arena_bytes.unwrap_or(most - most % page_size() as u64);
         if bytes > MAX_ARENA_BYTES {
             return Err(Error::limit("bytes of arena", bytes, MAX_ARENA_BYTES));
         }

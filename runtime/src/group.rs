@@ -5,10 +5,10 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use crate::engine::{Job, Terms};
-use crate::kernel::Packet;
+use crate::kernel::{Packet, StateClaim};
 use crate::param::Arguments;
 use crate::{
-    Arg, Chip, DynamicKernel, Error, Grant, GroupTask, Kernel, Pod, Result, Runtime, Window,
+    Arg, Chip, DynamicKernel, Error, Grant, GroupTask, Kernel, Pod, Result, Runtime, State, Window,
 };
 
 /// Chips that run group tasks and collectives together, on their main streams. A chip's position
@@ -90,13 +90,32 @@ impl Group {
         kernel: &DynamicKernel,
         ranks: &[(&[Arg], &[u8])],
     ) -> Result<GroupTask<Vec<u8>>> {
+        self.call(kernel, ranks, |_| None)
+    }
+
+    /// As [`Self::submit_dynamic`], as a call on each rank's state.
+    pub fn submit_dynamic_on<S>(
+        &self,
+        states: &[State<S>],
+        kernel: &DynamicKernel,
+        ranks: &[(&[Arg], &[u8])],
+    ) -> Result<GroupTask<Vec<u8>>> {
+        self.check_ranks("states", states.len())?;
+        self.call(kernel, ranks, |rank| Some(states[rank].claim()))
+    }
+
+    fn call(
+        &self,
+        kernel: &DynamicKernel,
+        ranks: &[(&[Arg], &[u8])],
+        state: impl Fn(usize) -> Option<StateClaim>,
+    ) -> Result<GroupTask<Vec<u8>>> {
         self.check_ranks("argument lists", ranks.len())?;
-        let jobs = self
-            .chips
-            .iter()
-            .zip(ranks)
-            .map(|(chip, (args, parameters))| chip.kernel_job(*kernel, args, parameters, None));
-        self.push(&jobs.collect::<Result<Vec<_>>>()?, false).map(GroupTask::<()>::raw)
+        let job = |(rank, &(args, parameters)): (usize, &(_, _))| {
+            self.chips[rank].kernel_job(*kernel, args, parameters, state(rank))
+        };
+        let jobs = ranks.iter().enumerate().map(job).collect::<Result<Vec<_>>>()?;
+        self.push(&jobs, false).map(GroupTask::<()>::raw)
     }
 
     pub(crate) fn check_ranks(&self, what: &str, count: usize) -> Result<()> {

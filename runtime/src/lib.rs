@@ -21,13 +21,16 @@
 //! Start at [`Runtime`]. Work is submitted to a [`Stream`] or a [`Group`], on [`Buffer`]s and
 //! [`Window`]s. Every failure is an [`Error`] with a [`Code`].
 
+pub mod backend;
 mod builder;
 mod collective;
 mod engine;
 mod event;
 mod group;
 pub mod inspect;
+mod interrupt;
 mod kernel;
+mod launch;
 mod memory;
 mod movement;
 mod procfs;
@@ -45,16 +48,18 @@ mod worker;
 
 pub use builder::Builder;
 pub use bytemuck::{self, Pod};
-pub use chipfork_worker::backend::{Backend, Cpu};
+pub use chipfork_worker::backend::{Capabilities, Cpu, Grid, Program};
 pub use chipfork_worker::context::{Context, WorkerInfo};
-pub use chipfork_worker::protocol::{ChipInfo, MemoryInfo, ReduceOp, WorkerStatus};
+pub use chipfork_worker::protocol::{ChipInfo, MemoryInfo, Offer, ReduceOp, WorkerStatus};
 pub use chipfork_worker::{
     Access, Arg, Backing, BufferId, Code, ElementType, Error, Facts, Grant, Result, WorkerId,
 };
 pub use event::{Event, Events};
 pub use group::Group;
 pub use half::{bf16, f16};
-pub use kernel::{DynamicKernel, Kernel, Out, Value, param};
+pub use interrupt::set_interrupt_check;
+pub use kernel::{DeviceMut, DeviceRef, DynamicKernel, Kernel, Out, Value, param};
+pub use launch::{DeviceKernel, LaunchArg};
 pub use memory::{Buffer, ReadView, Usage, Window, WindowHandle, WriteView};
 pub use movement::{FilePosition, Segment};
 pub use restart::RestartPolicy;

@@ -9,7 +9,7 @@ use chipfork_worker::protocol::{Header, KernelSource, PlaneFiles};
 use crate::engine::{Core, Monitor, after};
 use crate::supervisor::Connection;
 use crate::supervisor::control::Inheritance;
-use crate::{Builder, Chip, Error, Events, Result, Worker};
+use crate::{Builder, Chip, Error, Events, Result, Worker, interrupt};
 
 const CLOSE_GRACE: Duration = Duration::from_secs(10);
 const DROP_GRACE: Duration = Duration::from_secs(1);
@@ -60,7 +60,7 @@ impl Runtime {
         let (layout, deadline) =
             (self.core.plane.layout, after(timeout.saturating_add(START_MARGIN)));
         for worker in 0..layout.workers() {
-            self.core.lock()?.await_ready(worker, deadline)?;
+            interrupt::suspended(|| self.core.lock()?.await_ready(worker, deadline))?;
         }
         let mut locked = self.core.lock()?;
         for (source, name) in kernels {

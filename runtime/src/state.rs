@@ -43,7 +43,8 @@ impl<S> State<S> {
         self.bind_arg(name, buffer.arg(Access::ReadWrite))
     }
 
-    fn bind_arg(&self, name: &str, arg: Arg) -> Result<()> {
+    /// As [`Self::bind`], in the dynamic form. The buffer must have a handle now.
+    pub fn bind_arg(&self, name: &str, arg: Arg) -> Result<()> {
         self.worker.core.lock()?.bind(self.worker.number, self.incarnation, name, arg)
     }
 

@@ -13,8 +13,26 @@ pub fn above_stdio(fd: OwnedFd) -> io::Result<OwnedFd> {
     if fd.as_raw_fd() > 2 { Ok(fd) } else { Ok(rustix::io::fcntl_dupfd_cloexec(&fd, 3)?) }
 }
 
+/// The size of the largest file that this process may make, in memory too.
+pub fn file_size_limit() -> u64 {
+    rustix::process::getrlimit(rustix::process::Resource::Fsize).current.unwrap_or(u64::MAX)
+}
+
+/// Refuses a size that the kernel would answer with SIGXFSZ.
+pub(crate) fn check_file_size(len: u64) -> io::Result<()> {
+    let limit = file_size_limit();
+    if len <= limit {
+        return Ok(());
+    }
+    let message = format!(
+        "it needs a file of {len} bytes in memory, and the limit is {limit}; raise `ulimit -f`"
+    );
+    Err(io::Error::new(io::ErrorKind::FileTooLarge, message))
+}
+
 /// An anonymous, sparse file whose size nobody can change, so its mappings never fault.
 pub fn sealed_file(name: &str, len: u64) -> io::Result<OwnedFd> {
+    check_file_size(len)?;
     let memfd = MemfdOptions::new().allow_sealing(true).create(name).map_err(memfd_cause)?;
     memfd.as_file().set_len(len)?;
     memfd.add_seals(&[FileSeal::SealShrink, FileSeal::SealGrow]).map_err(memfd_cause)?;

@@ -22,7 +22,9 @@ mod view;
 mod wait;
 
 pub use arena::{Arena, ArenaFull, BASE_ALIGNMENT, Block};
-pub use descriptor::{Notifier, above_stdio, random_u64, seal_future_writes, sealed_file};
+pub use descriptor::{
+    Notifier, above_stdio, file_size_limit, random_u64, seal_future_writes, sealed_file,
+};
 pub use doorbell::{Doorbell, Threshold};
 pub use fork_guard::ForkGuard;
 pub use mapping::{Mapping, Protection, page_size};

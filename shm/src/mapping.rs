@@ -95,8 +95,8 @@ impl Mapping {
     /// A second mapping of the `len` bytes of shared memory at `start`, which outlives the first.
     ///
     /// # Safety
-    /// `start` must be the start of a shared mapping of at least `len` bytes.
-    pub(crate) unsafe fn duplicate(start: *mut u8, len: usize) -> io::Result<Self> {
+    /// They must lie within one shared mapping, and start on a page.
+    pub unsafe fn duplicate(start: *mut u8, len: usize) -> io::Result<Self> {
         // SAFETY: with an old size of zero, mremap(2) leaves the first mapping as it is.
         Self::own(unsafe { mm::mremap(start.cast(), 0, len, mm::MremapFlags::MAYMOVE) }?, len)
     }

@@ -45,6 +45,7 @@ pub fn create(name: &str, len: u64) -> io::Result<Option<Mapping>> {
     if len > available_bytes()? {
         return Err(Errno::NOSPC.into());
     }
+    crate::descriptor::check_file_size(len.max(1))?;
     // `shared_memory` refuses a length of zero.
     let conf = ShmemConf::new().os_id(name).size(len.max(1) as usize);
     let mut object = beside_stdio(|| conf.create()).map_err(cause)?;

@@ -6,7 +6,7 @@ use chipfork_shm::{Completion, wait_until};
 
 use crate::executor::Running;
 use crate::fault::KillPoint;
-use crate::protocol::Status;
+use crate::protocol::{Status, TaskId};
 use crate::{Code, Error, Result};
 
 /// One rank's progress through its task's barriers.
@@ -34,37 +34,51 @@ impl Barriers {
         let count = self.entered.get() + 1;
         self.entered.set(count);
         task.stream.arrive(task.number, count);
+        let streams = &task.worker.plane.streams;
+        if task.command.group().any(|peer| peer.stream() >= streams.len()) {
+            return Err(Error::malformed("rank"));
+        }
+        let arrived =
+            |peer: TaskId| streams[peer.stream()].barriers_entered(peer.number()) >= count;
+        let never_will = |peer: TaskId| {
+            let stream = &streams[peer.stream()];
+            (stream.timeline.reached(peer.number()) || stream.claims.is_withdrawn(peer.number()))
+                && !arrived(peer)
+        };
         for (rank, peer) in task.command.group().enumerate() {
-            let stream = task
-                .worker
-                .plane
-                .streams
-                .get(peer.stream())
-                .ok_or_else(|| Error::malformed("rank"))?;
-            let number = peer.number();
-            let arrived = || stream.barriers_entered(number) >= count;
-            let never_will =
-                || stream.timeline.reached(number) || stream.claims.is_withdrawn(number);
-            wait_until(stream.timeline.bell(), number, None, || {
-                arrived() || never_will() || task.should_stop()
-            });
-            if arrived() {
-                continue;
-            }
-            task.check_stop()?;
-            let who = format!("rank {rank} ({})", task.worker.plane.worker_of(peer.stream()));
-            return Err(match stream.timeline.completion(number) {
-                Completion::Finished(status) if status == Status::Done as u8 => Error::new(
-                    Code::InvalidProgram,
-                    format!(
-                        "{who} returned without entering barrier {count}; every rank must enter every barrier"
-                    ),
-                ),
-                _ => {
-                    Error::new(Code::UpstreamFailed, format!("{who} failed before barrier {count}"))
+            let mut absent = None;
+            // The application rings this bell when any rank fails, so a slow rank hides no other's failure.
+            wait_until(streams[peer.stream()].timeline.bell(), peer.number(), None, || {
+                arrived(peer) || task.should_stop() || {
+                    absent = task
+                        .command
+                        .group()
+                        .enumerate()
+                        .skip(rank)
+                        .find(|(_, peer)| never_will(*peer));
+                    absent.is_some()
                 }
             });
+            if absent.is_some() || !arrived(peer) {
+                task.check_stop()?;
+                let (rank, peer) = absent.unwrap_or((rank, peer));
+                return Err(absence(task, rank, peer, count));
+            }
         }
         Ok(())
+    }
+}
+
+#[cold]
+fn absence(task: &Running<'_>, rank: usize, peer: TaskId, barrier: u64) -> Error {
+    let who = format!("rank {rank} ({})", task.worker.plane.worker_of(peer.stream()));
+    match task.worker.plane.streams[peer.stream()].timeline.completion(peer.number()) {
+        Completion::Finished(status) if status == Status::Done as u8 => Error::new(
+            Code::InvalidProgram,
+            format!(
+                "{who} returned without entering barrier {barrier}; every rank must enter every barrier"
+            ),
+        ),
+        _ => Error::new(Code::UpstreamFailed, format!("{who} failed before barrier {barrier}")),
     }
 }

@@ -2,16 +2,17 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use bytemuck::Pod;
 use serde::Serialize;
 
+use crate::backend::{Memory, Queue, Region, Span};
 use crate::executor::Running;
 use crate::fault::KillPoint;
-use crate::protocol::binding_key;
+use crate::protocol::{Offer, binding_key};
 use crate::rules::at_argument;
-use crate::{Access, Code, ElementType, Error, Result, WorkerId};
+use crate::{Access, Arg, Code, ElementType, Error, Result, WorkerId};
 
 /// A kernel in the dynamic form. It appends its reply to the vector.
 pub type KernelFn = Box<dyn Fn(&Context<'_>, &mut Vec<u8>) -> Result<()> + Send + Sync>;
@@ -45,6 +46,8 @@ pub(crate) enum Loan {
 /// A kernel's view of its task. A typed kernel gets it by taking `&Context` first.
 pub struct Context<'a> {
     task: &'a Running<'a>,
+    queue: &'a dyn Queue,
+    offers: RefCell<Vec<Offer>>,
     loans: &'a [Cell<Loan>],
     state: Cell<Option<&'a mut dyn Any>>,
 }
@@ -53,10 +56,22 @@ impl<'a> Context<'a> {
     #[inline]
     pub(crate) fn new(
         task: &'a Running<'a>,
+        queue: &'a dyn Queue,
         loans: &'a [Cell<Loan>],
         state: &'a mut dyn Any,
     ) -> Self {
-        Self { task, loans, state: Cell::new(task.command.state.map(|_| state)) }
+        Self {
+            task,
+            queue,
+            offers: RefCell::default(),
+            loans,
+            state: Cell::new(task.command.state.map(|_| state)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn into_offers(self) -> Vec<Offer> {
+        self.offers.into_inner()
     }
 
     /// The worker that runs the kernel.
@@ -160,6 +175,63 @@ impl<'a> Context<'a> {
         })
     }
 
+    /// Buffer argument `position`, as it was submitted and validated.
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` if there is none.
+    #[inline]
+    pub fn arg(&self, position: usize) -> Result<Arg> {
+        Ok(self.task.command.arg(self.unbound(position)?))
+    }
+
+    /// Where buffer argument `position` lies, for the chip and for the CPU, to hand to a library.
+    /// It is valid until the task ends, for the access that it was submitted with.
+    pub fn span(&self, position: usize) -> Result<Span> {
+        self.task.device_span(self.unbound(position)?)
+    }
+
+    /// As [`Self::arg`] and [`Self::span`], for the buffer bound as `name`.
+    pub fn bound_span(&self, name: &str) -> Result<(Arg, Span)> {
+        let position = self.bound_position(name)?;
+        Ok((self.task.command.arg(position), self.task.device_span(position)?))
+    }
+
+    /// The driver's handle for this stream: a `CUstream`, `hipStream_t` or `cl_command_queue`. The
+    /// task ends only when the work that the kernel has queued there is done.
+    ///
+    /// # Errors
+    /// `NOT_SUPPORTED` on a host worker, or a chip that has none.
+    pub fn native_stream(&self) -> Result<usize> {
+        self.queue.native_stream()
+    }
+
+    /// Offers `bytes` bytes of the chip's memory to the application, as a `DEVICE_MALLOC` buffer.
+    /// Another thread calls `release` once that is freed; or this one, if the task fails.
+    ///
+    /// # Errors
+    /// `NOT_SUPPORTED` on a host worker.
+    ///
+    /// # Safety
+    /// `region` must be what this chip's backend would make for that memory: a host address, a
+    /// device pointer or a `cl_mem`. Until `release`, only tasks that name the buffer may write it,
+    /// or read it while one writes it.
+    pub unsafe fn offer(
+        &self,
+        region: Region,
+        bytes: u64,
+        release: impl FnOnce() + Send + 'static,
+    ) -> Result<Offer> {
+        let memory = Box::new(Offered { region, release: Some(Box::new(release)) });
+        self.task.worker.chip()?;
+        let key = chipfork_shm::random_u64()
+            .map_err(|cause| Error::system("draw a random number", cause))?;
+        let offer =
+            Offer { key, bytes, skew: region.host as u64 % chipfork_shm::BASE_ALIGNMENT as u64 };
+        self.task.worker.registry()?.offer(offer, memory);
+        self.offers.borrow_mut().push(offer);
+        Ok(offer)
+    }
+
     #[inline]
     fn unbound(&self, position: usize) -> Result<usize> {
         let count = self.buffer_count();
@@ -221,15 +293,27 @@ impl<'a> Context<'a> {
     }
 }
 
+struct Offered {
+    region: Region,
+    release: Option<Box<dyn FnOnce() + Send>>,
+}
+
+impl Memory for Offered {
+    fn region(&self) -> Region {
+        self.region
+    }
+}
+
+impl Drop for Offered {
+    fn drop(&mut self) {
+        self.release.take().into_iter().for_each(|release| release());
+    }
+}
+
 impl std::fmt::Debug for Context<'_> {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.debug_struct("Context").field("worker", self.worker()).finish_non_exhaustive()
     }
-}
-
-/// How buffer argument `position` was submitted.
-pub fn submitted_access(context: &Context<'_>, position: usize) -> Option<Access> {
-    context.task.args.get(position).map(|arg| arg.access())
 }
 
 /// Dies here if a test has asked for that.

@@ -256,6 +256,10 @@ impl Error {
                 Code::OutOfMemory,
                 format!("cannot {action}: {cause}; see `ulimit -v` and `vm.max_map_count`"),
             ),
+            None if cause.kind() == io::ErrorKind::FileTooLarge => {
+                Self::new(Code::LimitExceeded, format!("cannot {action}: {cause}"))
+                    .with(|facts| facts.subject = Some("file size".into()))
+            }
             _ => Self::new(Code::Io, format!("cannot {action}: {cause}")),
         };
         error.with(|facts| facts.errno = cause.raw_os_error())

@@ -2,8 +2,10 @@
 
 use chipfork_shm::{Completion, INLINE_BYTES, wait_until};
 
+use crate::backend::Span;
 use crate::barrier::Barriers;
 use crate::fault::{KillPoint, Site};
+use crate::in_flight::InFlight;
 use crate::ops::Operations;
 use crate::process::Worker;
 use crate::protocol::{Command, Lane, Op, Status, StreamPlane};
@@ -29,6 +31,30 @@ impl Running<'_> {
         self.stream.claims.is_stopping(self.number) || self.worker.plane.is_closing()
     }
 
+    /// An argument's memory, with an address that the chip's own kernels can use.
+    pub(crate) fn device_span(&self, position: usize) -> Result<Span> {
+        let mut span = self.args[position].readable();
+        let registers = self
+            .worker
+            .chip
+            .as_ref()
+            .is_some_and(|chip| chip.info.capabilities.registers_host_memory);
+        if registers && span.region.device == 0 && span.len > 0 {
+            let buffer = self.command.arg(position).buffer;
+            let entry =
+                self.worker.plane.buffers.get(buffer).filter(|entry| entry.backing.is_host());
+            if let Some(entry) = entry {
+                span.region.device = self.worker.registry()?.register(
+                    self.worker,
+                    buffer,
+                    span.region.host,
+                    entry.len,
+                )?;
+            }
+        }
+        Ok(span)
+    }
+
     pub(crate) fn check_stop(&self) -> Result<()> {
         if self.should_stop() {
             Err(Error::new(Code::DeadlineExceeded, "the task was asked to stop"))
@@ -42,6 +68,7 @@ pub(crate) struct Executor<'a> {
     worker: &'a Worker,
     stream: &'a StreamPlane,
     operations: Operations,
+    in_flight: InFlight<'a>,
     validator: Validator,
     reply: Vec<u8>,
 }
@@ -52,6 +79,7 @@ impl<'a> Executor<'a> {
             worker,
             stream: &worker.plane.streams[stream],
             operations,
+            in_flight: InFlight::new(worker, stream),
             validator: Validator::default(),
             reply: Vec::new(),
         }
@@ -62,6 +90,9 @@ impl<'a> Executor<'a> {
         let (plane, stream) = (&self.worker.plane, self.stream);
         let mut words = Vec::new();
         for number in stream.first_task().. {
+            while stream.ring.occupant(number) != number
+                && self.in_flight.land_one(&mut self.operations)
+            {}
             wait_until(stream.ring_bell(), number, None, || {
                 stream.ring.occupant(number) == number || plane.is_closing()
             });
@@ -70,45 +101,62 @@ impl<'a> Executor<'a> {
             };
             self.reply.clear();
             let fetched = Command::fetch(body, &self.worker.arena, &mut words);
-            let status =
-                match fetched.and_then(|()| self.execute(number, &Command::decode(&words)?)) {
-                    Ok(status) => status,
-                    Err(error) => self.reply_with(&error, Status::Failed),
-                };
-            self.finish(number, status);
+            match fetched.and_then(|()| self.execute(number, &Command::decode(&words)?)) {
+                Ok(None) => {}
+                Ok(Some(status)) => self.finish(number, status),
+                Err(error) => self.fail(number, &error),
+            }
             if words.capacity() * 8 + self.reply.capacity() > KEPT_BYTES {
                 (words, self.reply) = (Vec::new(), Vec::new());
             }
         }
     }
 
+    /// Returns how the task ended, unless it is in flight on the chip.
     #[inline]
-    fn execute(&mut self, number: u64, command: &Command<'_>) -> Result<Status> {
+    fn execute(&mut self, number: u64, command: &Command<'_>) -> Result<Option<Status>> {
         let (worker, stream) = (self.worker, self.stream);
         self.reach(&KillPoint::TaskReceived);
+        while !self.in_flight.admits(command) && self.in_flight.land_one(&mut self.operations) {}
         if !(self.await_turn(number, command)? && stream.claims.start(number)) {
-            return Ok(Status::Skipped);
+            return Ok(Some(Status::Skipped));
         }
         let args = self.validator.validate(worker, command)?;
         if stream.lane != Lane::Service {
             worker.faults.pass(Site::Dispatch)?;
             worker.faults.reach(&KillPoint::BeforeDispatch);
         }
+        // It may wait for a copy engine, and earlier tasks must not wait with it.
+        if command.op == Op::Copy && args.iter().any(Checked::is_on_peer) {
+            self.in_flight.land_all(&mut self.operations);
+        }
         let task = Running { worker, stream, number, command, args, barriers: Barriers::default() };
         let result = self.operations.dispatch(&task, &mut self.reply);
+        if self.in_flight.take_off(&task, result.is_ok(), &mut self.operations) {
+            return Ok(None);
+        }
         let (stopped, broken_barrier) = (task.should_stop(), task.barriers.take_error());
         self.reach(&KillPoint::AfterDispatch);
         match broken_barrier {
             _ if stopped => {
                 self.reply.clear();
-                Ok(Status::Stopped)
+                Ok(Some(Status::Stopped))
             }
             Some(error) if error.code() == Code::UpstreamFailed => {
-                Ok(self.reply_with(&error, Status::Aborted))
+                Ok(Some(self.reply_with(&error, Status::Aborted)))
             }
             Some(error) => Err(error),
-            None => result.map(|()| Status::Done),
+            None => result.map(|()| Some(Status::Done)),
         }
+    }
+
+    #[cold]
+    fn fail(&mut self, number: u64, error: &Error) {
+        if self.worker.chip().is_ok_and(|chip| chip.device.is_lost()) {
+            self.worker.give_up(error);
+        }
+        let status = self.reply_with(error, Status::Failed);
+        self.finish(number, status);
     }
 
     /// Waits for the tasks and the signal that this task follows. Returns whether it should run.
@@ -116,7 +164,7 @@ impl<'a> Executor<'a> {
     fn await_turn(&self, number: u64, command: &Command<'_>) -> Result<bool> {
         let plane = &self.worker.plane;
         let called_off = || self.stream.claims.is_withdrawn(number) || plane.is_closing();
-        for wait in command.waits() {
+        for wait in command.waits().filter(|wait| !self.in_flight.holds(wait.task)) {
             let stream =
                 plane.streams.get(wait.task.stream()).ok_or_else(|| Error::malformed("wait"))?;
             let (timeline, awaited) = (&stream.timeline, wait.task.number());
@@ -152,7 +200,8 @@ impl<'a> Executor<'a> {
     }
 
     #[inline]
-    fn finish(&self, number: u64, status: Status) {
+    fn finish(&mut self, number: u64, status: Status) {
+        self.in_flight.land_all(&mut self.operations);
         if self.reply.len() > INLINE_BYTES {
             self.send_long_reply();
         }

@@ -14,6 +14,7 @@ mod executor;
 pub mod fault;
 mod identity;
 pub mod image;
+mod in_flight;
 mod ops;
 pub mod process;
 pub mod protocol;

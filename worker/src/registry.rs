@@ -1,32 +1,44 @@
 //! The import registry: a worker's way from a buffer's identity to memory in its own process.
+#![allow(unsafe_code)]
 
 use std::collections::hash_map::Entry;
 
-use chipfork_shm::{Mapping, named};
+use chipfork_shm::{Mapping, named, page_size};
 use rustc_hash::FxHashMap;
 
 use crate::backend::{Memory, Region, WindowMemory};
 use crate::fault::{KillPoint, Site};
 use crate::process::Worker;
-use crate::protocol::{BufferEntry, Chunk, Header, MemoryInfo, Resources};
+use crate::protocol::{BufferEntry, Chunk, Header, MemoryInfo, Offer, Resources};
 use crate::rules::reach;
 use crate::{Backing, BufferId, Code, Endpoint, Error, Grant, Result};
 
-enum Import {
+pub(crate) enum Import {
     Named(Mapping),
     Allocation(Box<dyn Memory>),
     Window(WindowImport),
 }
 
-struct WindowImport {
+pub(crate) struct WindowImport {
     memory: Box<dyn WindowMemory>,
     mapped: u64,
     grant: Grant,
 }
 
+/// Host memory as the chip knows it.
+pub(crate) struct Registration {
+    memory: Box<dyn Memory>,
+    /// Small buffers share pages, and drivers refuse to register an address twice. So each buffer's
+    /// pages are mapped once more.
+    _alias: Mapping,
+}
+
 #[derive(Default)]
 pub(crate) struct Registry {
+    registrations: FxHashMap<BufferId, Registration>,
     imports: FxHashMap<BufferId, Import>,
+    /// What kernels have offered, and the application has not claimed.
+    offers: FxHashMap<u64, (Offer, Box<dyn Memory>)>,
     import_count: u64,
     /// The bytes that each of this chip's own buffers takes of its memory.
     charges: FxHashMap<BufferId, u64>,
@@ -73,7 +85,8 @@ impl Registry {
                 window.regrant(grant(worker, entry).unwrap_or(Grant::Read))?;
                 while window.mapped < entry.len {
                     let (chunk, fd) = worker.link.fetch(buffer, window.mapped)?;
-                    window.memory.map(chunk, fd, window.grant)?;
+                    // SAFETY: the vault's chunks follow one another, within the window's capacity.
+                    unsafe { window.memory.map(window.mapped, chunk.len, fd, window.grant) }?;
                     window.mapped += chunk.len;
                 }
                 Ok(window.memory.region())
@@ -82,19 +95,72 @@ impl Registry {
     }
 
     /// Drops what this worker holds of a buffer that was freed or revoked, or follows a new grant.
-    pub(crate) fn refresh(&mut self, worker: &Worker, buffer: BufferId) {
+    /// Returns what to drop.
+    pub(crate) fn refresh(&mut self, worker: &Worker, buffer: BufferId) -> Option<Import> {
         let entry = worker.plane.buffers.get(buffer);
         let kept =
             match (entry.and_then(|entry| grant(worker, &entry)), self.imports.get_mut(&buffer)) {
                 (Some(grant), Some(Import::Window(window))) => window.regrant(grant).is_ok(),
                 (grant, _) => grant.is_some(),
             };
-        if !kept {
-            self.imports.remove(&buffer);
-        }
         if entry.is_none() {
             self.charged -= self.charges.remove(&buffer).unwrap_or(0);
+            self.registrations.remove(&buffer);
         }
+        if kept { None } else { self.imports.remove(&buffer) }
+    }
+
+    /// The chip's address for a host buffer of `len` bytes at `address`; registered now if need be.
+    pub(crate) fn register(
+        &mut self,
+        worker: &Worker,
+        buffer: BufferId,
+        address: usize,
+        len: u64,
+    ) -> Result<u64> {
+        let skew = address % page_size();
+        let registration = match self.registrations.entry(buffer) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let len = (skew + len as usize).next_multiple_of(page_size());
+                // SAFETY: host buffers lie within one shared mapping, and the alias outlives the registration.
+                place.insert(unsafe {
+                    let alias =
+                        Mapping::duplicate((address - skew) as *mut u8, len).map_err(|cause| {
+                            Error::system(format_args!("map {buffer} for the chip"), cause)
+                        })?;
+                    Registration {
+                        memory: worker.chip()?.device.register_host(alias.as_ptr(), len as u64)?,
+                        _alias: alias,
+                    }
+                })
+            }
+        };
+        Ok(registration.memory.region().device + skew as u64)
+    }
+
+    pub(crate) fn offer(&mut self, offer: Offer, memory: Box<dyn Memory>) {
+        self.offers.insert(offer.key, (offer, memory));
+    }
+
+    /// Takes back what has not been claimed.
+    pub(crate) fn retract(&mut self, offer: Offer) -> Option<Box<dyn Memory>> {
+        match self.offers.entry(offer.key) {
+            Entry::Occupied(made) if made.get().0 == offer => Some(made.remove().1),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn claim(&mut self, buffer: BufferId, offer: Offer) -> Result<()> {
+        let memory = self.retract(offer).ok_or_else(|| {
+            Error::new(
+                Code::StaleHandle,
+                "the offer is claimed already, or was made by another worker or by one that died",
+            )
+        })?;
+        self.imports.insert(buffer, Import::Allocation(memory));
+        self.charge(buffer, offer.bytes);
+        Ok(())
     }
 
     pub(crate) fn allocate(&mut self, worker: &Worker, buffer: BufferId, len: u64) -> Result<()> {
@@ -148,8 +214,10 @@ impl Registry {
     }
 
     pub(crate) fn resources(&self) -> Resources {
-        let mut buffers: Vec<_> = self.imports.keys().copied().collect();
+        let mut buffers: Vec<_> =
+            self.imports.keys().chain(self.registrations.keys()).copied().collect();
         buffers.sort_by_key(|buffer| buffer.generation);
+        buffers.dedup();
         Resources { buffers, imports: self.import_count }
     }
 }
@@ -157,7 +225,8 @@ impl Registry {
 impl WindowImport {
     fn regrant(&mut self, grant: Grant) -> Result<()> {
         if grant != self.grant && self.mapped > 0 {
-            self.memory.set_access(self.mapped, grant)?;
+            // SAFETY: a chip's grant changes only while it has no task on the window.
+            unsafe { self.memory.set_access(self.mapped, grant) }?;
         }
         self.grant = grant;
         Ok(())

@@ -50,7 +50,7 @@ pub(super) struct BufferState {
     pub(super) last_uses: SmallVec<[TaskId; 2]>,
     pub(super) bindings: usize,
     has_handle: bool,
-    memory: Option<Box<Memory>>,
+    memory: Option<Arc<Memory>>,
 }
 
 impl BufferState {
@@ -146,7 +146,7 @@ impl Scheduler {
 
     /// Frees the buffer in `slot` if nothing keeps it, now or when its last task ends. Returns its
     /// memory if that is now.
-    pub(super) fn let_go(&mut self, slot: u32) -> Option<Box<Memory>> {
+    pub(super) fn let_go(&mut self, slot: u32) -> Option<Arc<Memory>> {
         let buffer = self.buffers.at(slot);
         if buffer.has_handle || buffer.bindings > 0 {
             return None;
@@ -158,7 +158,7 @@ impl Scheduler {
         self.free_when_unused(slot)
     }
 
-    pub(super) fn free_when_unused(&mut self, slot: u32) -> Option<Box<Memory>> {
+    pub(super) fn free_when_unused(&mut self, slot: u32) -> Option<Arc<Memory>> {
         let retired = &self.retired;
         let in_use = self
             .buffers
@@ -176,11 +176,22 @@ impl Scheduler {
         self.plane.buffers.clear(slot);
         self.buffers.free.push(slot);
         self.buffers.graves -= 1;
-        if entry.backing != Backing::ForkShm {
-            let owner = entry.owning_chip().map(|chip| self.plane.layout.hosts + chip);
-            let users: SmallVec<[_; 4]> =
-                last_uses.iter().map(|task| self.plane.streams[task.stream()].worker).collect();
-            users.into_iter().chain(owner).for_each(|worker| self.refresh(worker, id));
+        let owner = entry.owning_chip().map(|chip| self.plane.layout.hosts + chip);
+        let users: SmallVec<[_; 4]> =
+            last_uses.iter().map(|task| self.plane.streams[task.stream()].worker).collect();
+        for worker in users.into_iter().chain(owner) {
+            let registers = self.workers[worker]
+                .chip
+                .as_ref()
+                .is_some_and(|chip| chip.capabilities.registers_host_memory);
+            if registers || entry.backing != Backing::ForkShm {
+                // Freeing may punch a hole, which must not happen to pages that a driver has pinned.
+                self.refresh(
+                    worker,
+                    id,
+                    memory.clone().filter(|_| registers && entry.backing == Backing::ForkShm),
+                );
+            }
         }
         let is_in_vault = entry.backing == Backing::VmmWindow
             || entry.backing == Backing::PosixShm && entry.borrowed;
@@ -267,7 +278,7 @@ impl Allocation {
 
     /// Gives the buffer `memory` to free with itself.
     pub(crate) fn own(&self, memory: Memory) -> Result<()> {
-        self.core.lock()?.buffers.at(self.id.slot).memory = Some(Box::new(memory));
+        self.core.lock()?.buffers.at(self.id.slot).memory = Some(Arc::new(memory));
         Ok(())
     }
 }

@@ -34,7 +34,7 @@ impl Core {
             if has_passed(deadline) {
                 return Err(timed_out("the supervisor"));
             }
-            locked = locked.pause(None, deadline);
+            locked = locked.pause(None, deadline)?;
         }
         locked.unseen.take_first().map_or_else(|| locked.check_open(), Err)
     }
@@ -52,7 +52,8 @@ impl Core {
         let root = locked.unseen.root(Error::new(Code::Closed, ""));
         let tasks = locked.tasks_in(0..locked.queues.len());
         let why = format!("the runtime was closed, and it had not finished within {grace:?}");
-        locked.stop(tasks.iter().copied(), &root, &why);
+        // From the back: no task may run because the one before it was withdrawn.
+        locked.stop(tasks.iter().rev().copied(), &root, &why);
         let exit_grace =
             if tasks.is_empty() { EXIT_GRACE } else { locked.settings.stop_grace.min(EXIT_GRACE) };
         self.plane.set(Header::Closing, 1);
@@ -69,7 +70,7 @@ impl Core {
                 connection.kill();
                 deadline = None;
             }
-            locked = locked.pause(None, deadline);
+            locked = locked.rest(None, deadline);
         }
         locked.unseen.take_first().map_or(Ok(()), Err)
     }
@@ -89,7 +90,7 @@ impl Locked<'_> {
             if last.is_none() || has_passed(deadline) {
                 return self;
             }
-            self = self.pause(last, after(LOOK_UP_EVERY).into_iter().chain(deadline).min());
+            self = self.rest(last, after(LOOK_UP_EVERY).into_iter().chain(deadline).min());
         }
     }
 }

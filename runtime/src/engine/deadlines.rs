@@ -80,6 +80,7 @@ impl Scheduler {
                 withdrawn.push((task, verdict));
             }
         }
+        withdrawn.sort_by_key(|(task, _)| *task);
         withdrawn.into_iter().for_each(|(task, verdict)| self.fail(task, verdict));
         running
     }

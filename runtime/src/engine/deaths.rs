@@ -101,10 +101,9 @@ impl Scheduler {
         let mut doomed = Vec::new();
         for task in self.tasks_in(self.plane.layout.streams_of(worker)) {
             let stream = &self.plane.streams[task.stream()];
-            let is_first = task.number() == self.retired[task.stream()] + 1;
             // If the timeline was overwritten, any of them may have run.
             let is_suspect = self.queues[task.stream()].is_corrupt;
-            let started = (is_first || is_suspect) && stream.claims.has_started(task.number());
+            let started = stream.claims.has_started(task.number());
             let verdict = match &self.pending(task).fate {
                 Fate::Settled => continue,
                 Fate::Open

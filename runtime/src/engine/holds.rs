@@ -98,7 +98,7 @@ impl Locked<'_> {
             }
             while awaited.pop_if(|wait| self.is_retired(wait.task)).is_some() {}
             let Some(task) = awaited.last().map(|wait| wait.task) else { return Ok(self) };
-            self = self.pause(Some(task), deadline);
+            self = self.pause(Some(task), deadline)?;
             if std::mem::replace(&mut failures, self.failures) != failures {
                 conflicts = self.conflicts(arg);
             } else if !self.is_retired(task) && has_passed(deadline) {
@@ -125,7 +125,7 @@ impl<'a> Hold<'a> {
         }
         if arg.len > 0 {
             while !locked.buffers.at(arg.buffer.slot).holds.admit(&arg)? {
-                locked = locked.pause(None, None);
+                locked = locked.pause(None, None)?;
             }
             let held =
                 Held { bytes: arg.bytes(), writes: arg.access.writes(), kind, is_awaited: false };

@@ -9,6 +9,7 @@ mod deadlines;
 mod deaths;
 mod failure;
 mod holds;
+mod kernels;
 mod logs;
 mod monitor;
 mod queue;
@@ -40,6 +41,7 @@ pub(crate) use scheduler::{Scheduler, Settings};
 pub(crate) use signals::SignalLease;
 pub(crate) use submit::{Job, Terms};
 
+use crate::interrupt;
 use crate::supervisor::Connection;
 
 /// What all of a runtime's handles share.
@@ -152,9 +154,24 @@ impl Drop for Woken {
 }
 
 impl Locked<'_> {
+    /// As [`Self::rest`], unless the thread's interrupt check says to stop.
+    #[inline]
+    pub(crate) fn pause(self, task: Option<TaskId>, deadline: Option<Instant>) -> Result<Self> {
+        let (core, due) = (self.core, interrupt::due());
+        let locked = self.rest(
+            task,
+            due.map_or(deadline, |due| Some(deadline.map_or(due, |deadline| deadline.min(due)))),
+        );
+        if !has_passed(due) {
+            return Ok(locked);
+        }
+        drop(locked);
+        interrupt::poll().and_then(|()| core.lock())
+    }
+
     /// Unlocks until `task` has finished, something else has happened, or `deadline` has come.
     #[inline]
-    pub(crate) fn pause(self, task: Option<TaskId>, deadline: Option<Instant>) -> Self {
+    fn rest(self, task: Option<TaskId>, deadline: Option<Instant>) -> Self {
         let core = self.core;
         let task = task.filter(|task| !self.queues[task.stream()].is_corrupt);
         let seen = core.disturbances.load(Ordering::Relaxed);
@@ -185,7 +202,7 @@ impl Locked<'_> {
                 if has_passed(deadline) {
                     return Err(timed_out(self.describe(task)));
                 }
-                self = self.pause(Some(task), deadline);
+                self = self.pause(Some(task), deadline)?;
             }
         }
         Ok(self)

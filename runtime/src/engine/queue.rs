@@ -10,6 +10,7 @@ use chipfork_shm::Block;
 use chipfork_worker::protocol::{Op, TaskId};
 use smallvec::SmallVec;
 
+use super::Memory;
 use super::failure::Failure;
 use super::signals::SignalLease;
 
@@ -39,6 +40,8 @@ pub(super) struct Extras {
     pub(super) signal: Option<(SignalLease, u64)>,
     /// Buffers that were dropped, and wait for it.
     pub(super) graves: Vec<u32>,
+    /// Freed buffers' pages, which a driver has registered until this task has run.
+    pub(super) _memory: Vec<Arc<Memory>>,
 }
 
 /// A task in a ring. The record, with its allocations, is reused by the slot's next task.

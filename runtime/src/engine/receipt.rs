@@ -137,7 +137,7 @@ impl Receipt {
     fn await_outcome(&self, deadline: Option<Instant>) -> Result<Locked<'_>> {
         let mut locked = self.core.lock()?;
         while locked.outcome(self).is_none() {
-            locked = locked.pause(Some(self.task), deadline);
+            locked = locked.pause(Some(self.task), deadline)?;
             if locked.outcome(self).is_none() && has_passed(deadline) {
                 return Err(timed_out(format_args!(
                     "{}, which goes on",
@@ -196,7 +196,7 @@ impl Receipt {
                     locked.describe(rank.task)
                 )));
             }
-            locked = locked.pause(Some(rank.task), deadline);
+            locked = locked.pause(Some(rank.task), deadline)?;
         }
         locked.show_group(ranks)
     }

@@ -8,14 +8,14 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use chipfork_shm::Arena;
-use chipfork_worker::protocol::{KernelSource, MAX_KERNELS, Op, Plane, TaskId};
+use chipfork_worker::protocol::{Op, Plane, TaskId};
 use chipfork_worker::{Code, Error, Result};
 use crossbeam::channel::Sender;
-use rustc_hash::FxHashMap;
 use tracing::level_filters::LevelFilter;
 
 use super::buffers::Buffers;
 use super::failure::{Failure, Unseen};
+use super::kernels::Kernels;
 use super::queue::{Pending, Queue};
 use super::receipt::Tickets;
 use super::signals::{SignalLease, Signals};
@@ -74,7 +74,7 @@ pub(crate) struct Scheduler {
     pub(super) subscribers: Vec<Sender<Event>>,
     pub(super) scratch: Vec<Scratch>,
     pub(super) log_level: Option<LevelFilter>,
-    kernels: FxHashMap<(KernelSource, &'static str), u32>,
+    pub(super) kernels: Kernels,
     signals: Signals,
 
     /// Whether unlocking has anything to do: one of the following, refreshes or orders.
@@ -113,7 +113,7 @@ impl Scheduler {
             subscribers: Vec::new(),
             scratch: Vec::new(),
             log_level: None,
-            kernels: FxHashMap::default(),
+            kernels: Kernels::default(),
             signals: Signals::default(),
             has_chores: false,
             disturbed: false,
@@ -185,7 +185,7 @@ impl Scheduler {
 
     pub(super) fn describe_job(&self, stream: usize, op: Op, operand: u32) -> String {
         let (name, worker) = (self.plane.task_name(op, operand), self.plane.worker_of(stream));
-        if op == Op::Kernel {
+        if matches!(op, Op::Kernel | Op::Launch) {
             format!("kernel `{name}` on {worker}")
         } else {
             format!("{name} on {worker}")
@@ -244,25 +244,6 @@ impl Scheduler {
                 self.wake_monitor();
             }
         }
-    }
-
-    /// The kernel's number in the table. Registering one again costs nothing.
-    pub(crate) fn register_kernel(
-        &mut self,
-        source: KernelSource,
-        name: &'static str,
-    ) -> Result<u32> {
-        self.check_open()?;
-        let next = self.kernels.len();
-        if let Some(index) = self.kernels.get(&(source, name)) {
-            return Ok(*index);
-        }
-        if next == MAX_KERNELS {
-            return Err(Error::limit("kernels", next as u64 + 1, next as u64));
-        }
-        self.plane.kernels.write(next as u32, source, name);
-        self.kernels.insert((source, name), next as u32);
-        Ok(next as u32)
     }
 
     /// A signal whose value is 0.

@@ -7,7 +7,8 @@ use chipfork_worker::{BufferId, Result, codec};
 use serde::de::DeserializeOwned;
 
 use super::scheduler::Phase;
-use super::{Core, Job, Scheduler, Terms};
+use super::{Core, Job, Memory, Scheduler, Terms};
+use crate::interrupt;
 
 impl Core {
     /// Has worker number `worker` serve `request`, after it has heard of all frees so far.
@@ -16,25 +17,28 @@ impl Core {
         worker: usize,
         request: &Service,
     ) -> Result<R> {
+        self.lock()?.await_ready(worker, None)?;
         let mut locked = self.lock()?;
         locked.reclaim();
         let stream = locked.service_stream(worker);
         while let Some(task) = locked.send_refreshes_to(worker) {
-            locked = locked.pause(Some(task), None);
+            locked = locked.pause(Some(task), None)?;
         }
         drop(locked);
         let job =
             Job { stream, op: Op::Service, payload: &codec::encode(request)?, ..Job::default() };
-        codec::decode(&self.submit(job, Terms::default())?.wait()?)
+        let receipt = self.submit(job, Terms::default())?;
+        // The application must learn of all memory that the worker makes.
+        codec::decode(&interrupt::suspended(|| receipt.wait())?)
     }
 }
 
 impl Scheduler {
-    /// Has a worker look at a buffer's entry again, soon and even if it is idle.
-    pub(crate) fn refresh(&mut self, worker: usize, buffer: BufferId) {
+    /// Has a worker look at a buffer's entry again, soon and even if it is idle. `memory` lives until it has.
+    pub(super) fn refresh(&mut self, worker: usize, buffer: BufferId, memory: Option<Arc<Memory>>) {
         let stale = &mut self.workers[worker].stale;
-        if stale.last() != Some(&buffer) {
-            stale.push(buffer);
+        if stale.last().is_none_or(|(last, _)| *last != buffer) {
+            stale.push((buffer, memory));
             self.has_chores = true;
         }
     }
@@ -59,7 +63,9 @@ impl Scheduler {
         while !self.workers[worker].stale.is_empty() {
             let stale = &mut self.workers[worker].stale;
             let batch = stale.split_off(stale.len().saturating_sub(BATCH));
-            let payload = codec::encode(&Service::Refresh(batch.clone())).unwrap_or_default();
+            let payload =
+                codec::encode(&Service::Refresh(batch.iter().map(|(buffer, _)| *buffer).collect()))
+                    .unwrap_or_default();
             if !self.try_submit(Job {
                 stream,
                 op: Op::Service,
@@ -68,6 +74,12 @@ impl Scheduler {
             }) {
                 self.workers[worker].stale.extend(batch);
                 return self.backlog(stream).next().map(|number| TaskId::new(stream, number));
+            }
+            let memory: Vec<_> = batch.into_iter().filter_map(|(_, memory)| memory).collect();
+            if !memory.is_empty() {
+                let task = TaskId::new(stream, self.queues[stream].submitted);
+                self.pending_mut(task).extras.get_or_insert_default()._memory = memory;
+                self.watch(task);
             }
         }
         None

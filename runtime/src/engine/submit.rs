@@ -107,7 +107,7 @@ impl Locked<'_> {
                 );
                 return Err(error.with(|facts| facts.started = Some(false)));
             }
-            self = self.pause(awaited, due);
+            self = self.pause(awaited, due)?;
         }
         let scheduler = &mut *self;
         scheduler.commit(jobs, terms, due, |scheduler, task| {
@@ -328,8 +328,11 @@ impl Scheduler {
         }
         if scratch.spill.is_some() || job.signal.is_some() {
             let signal = job.signal.map(|(lease, value)| (lease.clone(), value));
-            pending.extras =
-                Some(Box::new(Extras { _spill: scratch.spill.take(), signal, graves: Vec::new() }));
+            pending.extras = Some(Box::new(Extras {
+                _spill: scratch.spill.take(),
+                signal,
+                ..Extras::default()
+            }));
         }
         pending.writes.clear();
         pending.dependants.clear();

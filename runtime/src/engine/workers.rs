@@ -1,5 +1,6 @@
 //! What the application knows of each worker, and the buffers bound to its state.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use chipfork_worker::context::stale_state;
@@ -9,7 +10,7 @@ use crossbeam::channel::Receiver;
 
 use super::failure::Failure;
 use super::scheduler::Phase;
-use super::{Locked, Scheduler, has_passed, timed_out};
+use super::{Locked, Memory, Scheduler, has_passed, timed_out};
 use crate::Event;
 use crate::supervisor::control::Order;
 
@@ -19,7 +20,7 @@ pub(super) struct WorkerState {
     /// Set once it is dead for good.
     pub(super) last_death: Option<Failure>,
     /// Buffers whose entries it must look at again.
-    pub(super) stale: Vec<BufferId>,
+    pub(super) stale: Vec<(BufferId, Option<Arc<Memory>>)>,
     bound: Vec<Arg>,
     pub(super) bound_keys: Vec<u64>,
 }
@@ -161,7 +162,7 @@ impl Locked<'_> {
                     self.plane.layout.worker_id(worker)
                 )));
             }
-            self = self.pause(None, deadline);
+            self = self.pause(None, deadline)?;
         }
     }
 
@@ -197,7 +198,7 @@ impl Locked<'_> {
             self = self.await_retired(uses, None)?;
         }
         self.update(window, |entry| entry.set_grant(peer, grant));
-        self.refresh(worker, window);
+        self.refresh(worker, window, None);
         Ok(())
     }
 }

@@ -18,7 +18,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub(crate) use packet::{Packet, StateClaim};
-pub use param::kinds::Out;
+pub use param::kinds::{DeviceMut, DeviceRef, Out};
 pub use value::Value;
 
 use crate::engine::Core;
@@ -103,6 +103,16 @@ impl Runtime {
             Ok(Box::new(move |context, reply| function(context).map(|bytes| *reply = bytes)))
         }
         self.register(&function, load::<F>)
+    }
+
+    /// The same kernel under another `name`, for errors and inspection: for one that runs other code
+    /// on request, as an interpreter's does. Each name counts as a kernel.
+    pub fn rename_kernel(&self, kernel: &DynamicKernel, name: &str) -> Result<DynamicKernel> {
+        kernel.check_runtime(&self.core)?;
+        let mut locked = self.core.lock()?;
+        let source =
+            self.core.plane.kernels.source(kernel.index).ok_or_else(|| foreign("kernel"))?;
+        Ok(DynamicKernel { index: locked.register_kernel(source, name)?, ..*kernel })
     }
 
     fn register<F>(&self, _: &F, load: fn(&[u8]) -> Result<KernelFn>) -> Result<DynamicKernel> {

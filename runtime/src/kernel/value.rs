@@ -27,7 +27,7 @@ values! {
     [] i8, [] i16, [] i32, [] i64, [] i128, [] isize,
     [] std::path::PathBuf, [] std::ffi::OsString, [] std::time::Duration,
     [] std::time::SystemTime, [] std::net::IpAddr, [] std::net::SocketAddr, [] std::ffi::CString,
-    [] Code, [] Error, [] crate::Backing, [] crate::BufferId, [] crate::ChipInfo, [] crate::WorkerId,
+    [] Code, [] Error, [] crate::Backing, [] crate::BufferId, [] crate::ChipInfo, [] crate::Offer, [] crate::WorkerId,
     [T] Option<T>, [T] Vec<T>, [T] VecDeque<T>, [T: ?Sized] Box<T>, [T] std::ops::Range<T>, [T, const N: usize] [T; N],
     [T] BTreeSet<T>, [K, V] BTreeMap<K, V>, [T, S] HashSet<T, S>, [K, V, S] HashMap<K, V, S>,
     [A] (A,), [A, B] (A, B), [A, B, C] (A, B, C), [A, B, C, D] (A, B, C, D),

@@ -84,6 +84,14 @@ impl<T: Pod> Buffer<T> {
         self.allocation.name.as_deref()
     }
 
+    /// The first element of a host backing in this process, for as long as this handle lives.
+    /// Nothing orders accesses through it with tasks.
+    pub fn as_ptr(&self) -> Option<*mut T> {
+        self.backing()
+            .is_host()
+            .then_some((self.allocation.address + self.offset as usize) as *mut T)
+    }
+
     /// This range as an argument in the dynamic form. That does not keep the buffer alive.
     #[inline]
     pub fn arg(&self, access: Access) -> Arg {

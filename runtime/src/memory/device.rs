@@ -6,7 +6,7 @@ use chipfork_worker::protocol::{BufferEntry, Service};
 
 use super::buffer::{bytes_of, entry_for};
 use crate::engine::Allocation;
-use crate::{Backing, Buffer, Chip, Code, Error, Grant, Pod, Result};
+use crate::{Backing, Buffer, Chip, Code, Error, Grant, Offer, Pod, Result};
 
 /// No chip has addresses for a larger window.
 const MAX_WINDOW_BYTES: u64 = 1 << 46;
@@ -33,6 +33,32 @@ impl Chip {
             BufferEntry { owner: self.index(), ..entry_for::<T>(Backing::DeviceMalloc, len)? };
         let allocation = Allocation::new(&self.core, entry)?;
         self.serve::<()>(&Service::Allocate { buffer: allocation.id, len: entry.len })?;
+        Ok(Buffer::new(allocation, len))
+    }
+
+    /// The memory that a kernel on this chip [offered](crate::Context::offer), as a `DEVICE_MALLOC` buffer.
+    ///
+    /// # Errors
+    /// `STALE_HANDLE` if it is claimed already, or is not this worker's; `MISALIGNED` unless it is
+    /// whole, aligned elements.
+    pub fn claim<T: Pod>(&self, offer: Offer) -> Result<Buffer<T>> {
+        let len = offer.bytes as usize / size_of::<T>().max(1);
+        let entry = entry_for::<T>(Backing::DeviceMalloc, len)?;
+        if entry.len != offer.bytes
+            || offer.skew >= 64
+            || !offer.skew.is_multiple_of(entry.element.alignment())
+        {
+            let message = format!(
+                "the {} bytes on offer are not whole, aligned elements of {}",
+                offer.bytes, entry.element
+            );
+            return Err(Error::new(Code::Misaligned, message));
+        }
+        let allocation = Allocation::new(
+            &self.core,
+            BufferEntry { owner: self.index(), address: offer.skew, borrowed: true, ..entry },
+        )?;
+        self.serve::<()>(&Service::Claim { buffer: allocation.id, offer })?;
         Ok(Buffer::new(allocation, len))
     }
 
@@ -68,6 +94,9 @@ impl Chip {
         peers: &[(usize, Grant)],
         borrowed: bool,
     ) -> Result<Window<T>> {
+        if !self.info().capabilities.windows {
+            return Err(crate::backend::lacks("windows"));
+        }
         let mut entry = BufferEntry {
             owner: self.index(),
             len: 0,

@@ -175,6 +175,7 @@ fn named_buffer<T: Pod>(
 /// Why workers, which are forks of the `supervisor`, would not see our writes to `range`.
 fn unshared(mut range: Range<usize>, supervisor: u32) -> io::Result<Option<&'static str>> {
     let (ours, theirs) = (procfs::areas("self")?, procfs::areas(supervisor)?);
+    let first = ours.iter().find(|area| area.addresses.contains(&range.start));
     while !range.is_empty() {
         let holds_start = |area: &&procfs::Area| area.addresses.contains(&range.start);
         range.start = match (ours.iter().find(holds_start), theirs.iter().find(holds_start)) {
@@ -183,6 +184,9 @@ fn unshared(mut range: Range<usize>, supervisor: u32) -> io::Result<Option<&'sta
                 return Ok(Some(
                     "it is a private mapping, so each worker would have a copy; map it with MAP_SHARED",
                 ));
+            }
+            (Some(our), _) if first.is_some_and(|first| first.source != our.source) => {
+                return Ok(Some("it spans several mappings; adopt each by itself"));
             }
             (Some(our), Some(their)) if our.source == their.source => {
                 if [our, their].iter().any(|area| !area.permissions.starts_with("rw")) {

@@ -10,7 +10,7 @@ use chipfork_worker::protocol::Chunk;
 use chipfork_worker::rules::can_see_as;
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
 
@@ -150,9 +150,7 @@ impl WindowHandle {
         let (mut chunks, mut backed) = (Vec::new(), 0u64);
         for _ in 0..count {
             let len = word()?;
-            let fd = receive_descriptor(socket)
-                .map_err(failed)?
-                .ok_or_else(|| Error::out_of_descriptors("receive a window"))?;
+            let fd = receive_descriptor(socket).map_err(failed)?.ok_or_else(malformed)?;
             backed = backed.checked_add(len).filter(|_| len > 0).ok_or_else(malformed)?;
             chunks.push((len, fd));
         }
@@ -202,6 +200,9 @@ fn receive_descriptor(socket: &UnixStream) -> io::Result<Option<OwnedFd>> {
     })?;
     if received.bytes == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(rustix::io::Errno::MFILE.into());
     }
     let fd = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),

@@ -39,17 +39,18 @@ pub(super) unsafe fn copy_span(
 pub(super) fn copy(task: &Running<'_>, queue: &mut dyn Queue) -> Result<()> {
     let [from, to] = task.args else { return Err(Error::malformed("copy")) };
     let (source, destination) = (from.readable(), to.writable()?);
-    // SAFETY: both are checked arguments, and the second is a written one.
-    let mut copy_part = |offset, len| unsafe {
-        copy_span(task, queue, source.part(offset, len), destination.part(offset, len))
-            .and(queue.finish())
-    };
     if source.len != destination.len {
         return Err(Error::malformed("copy: its two lengths differ"));
     }
     if !from.is_on_peer() && !to.is_on_peer() {
-        return copy_part(0, source.len);
+        // SAFETY: both are checked arguments, and the second is a written one.
+        return unsafe { copy_span(task, queue, source, destination) };
     }
+    // SAFETY: as above. The engine is held until the queue has finished.
+    let mut copy_part = |offset, len| unsafe {
+        copy_span(task, queue, source.part(offset, len), destination.part(offset, len))
+            .and(queue.finish())
+    };
     let _engine = task.worker.chip()?.engines.take(task)?;
     let Some(gate) = task.worker.faults.copy_gate() else { return copy_part(0, source.len) };
     let half = source.len / 2;
@@ -93,11 +94,7 @@ pub(super) fn inject(task: &Running<'_>, queue: &mut dyn Queue) -> Result<()> {
     let ([to], bytes) = (task.args, task.command.payload) else {
         return Err(Error::malformed("inject"));
     };
-    let source = Span {
-        region: Region::of_host(bytes.as_ptr() as usize),
-        offset: 0,
-        len: bytes.len() as u64,
-    };
+    let source = Span::new(Region::of_host(bytes.as_ptr() as usize), bytes.len() as u64);
     // SAFETY: the payload is this stream's own copy, and the destination a checked, written argument.
     unsafe { copy_span(task, queue, source, to.writable()?) }
 }

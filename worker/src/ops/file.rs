@@ -6,10 +6,12 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use chipfork_shm::page_size;
+use chipfork_shm::{file_size_limit, page_size};
 use rustix::fs::{FileType, Mode, OFlags, fcntl_setfl};
 use rustix::io::{Errno, pread, pwrite};
 
+use crate::backend::staging::{Bounce, STEP_BYTES};
+use crate::backend::{Queue, Span};
 use crate::executor::Running;
 use crate::protocol::{FileRequest, Op};
 use crate::{Code, Error, Result, codec};
@@ -24,93 +26,182 @@ fn most_bytes_per_call() -> usize {
     i32::MAX as usize & !(page_size() - 1)
 }
 
+/// An open file, and how the transfer has gone so far.
+struct Transfer<'a> {
+    task: &'a Running<'a>,
+    path: &'a Path,
+    file: OwnedFd,
+    position: u64,
+    most_per_call: usize,
+    /// A direct read that passes the file's end would clear the buffer beyond it.
+    direct_until: u64,
+    /// A write from here on would raise SIGXFSZ.
+    writable_until: u64,
+    is_direct: bool,
+    direct_bytes: usize,
+    calls: u64,
+}
+
+fn is_read(task: &Running<'_>) -> bool {
+    task.command.op == Op::ReadFile
+}
+
+fn about(path: &Path, error: Error) -> Error {
+    error.with(|facts| facts.path = Some(path.to_string_lossy().into()))
+}
+
+fn failed(task: &Running<'_>, path: &Path, cause: Errno) -> Error {
+    about(
+        path,
+        Error::system(
+            format_args!("{} {path:?}", if is_read(task) { "read" } else { "write" }),
+            cause,
+        ),
+    )
+}
+
 /// Returns the bytes moved, which are fewer than asked only when a read meets the end of the file.
-pub(super) fn transfer(task: &Running<'_>) -> Result<u64> {
+pub(super) fn transfer(task: &Running<'_>, queue: &mut dyn Queue) -> Result<u64> {
     let [arg] = task.args else { return Err(Error::malformed("file transfer")) };
     let request: FileRequest = codec::decode(task.command.payload)?;
     let path = Path::new(OsStr::from_bytes(&request.path));
-    let reading = task.command.op == Op::ReadFile;
-    let span = if reading { arg.writable()? } else { arg.readable() };
-    let (start, len) = (span.host_pointer()?, span.len as usize);
-    let with_path =
-        |error: Error| error.with(|facts| facts.path = Some(path.to_string_lossy().into()));
-    let failed = |cause| {
-        with_path(Error::system(
-            format_args!("{} {path:?}", if reading { "read" } else { "write" }),
-            cause,
-        ))
+    let span = if is_read(task) { arg.writable()? } else { arg.readable() };
+    let (file, size) = open(path, is_read(task)).map_err(|cause| match cause {
+        Errno::NXIO => about(
+            path,
+            Error::new(Code::Io, format!("{path:?} is neither a regular file nor a device")),
+        ),
+        cause => failed(task, path, cause),
+    })?;
+    let cap = task.worker.faults.file_call_cap().map_or(usize::MAX, |cap| cap as usize);
+    let mut transfer = Transfer {
+        task,
+        path,
+        file,
+        position: request.offset,
+        most_per_call: cap.clamp(1, most_bytes_per_call()),
+        direct_until: if request.direct {
+            size.filter(|_| is_read(task)).unwrap_or(u64::MAX)
+        } else {
+            0
+        },
+        writable_until: size.filter(|_| !is_read(task)).map_or(u64::MAX, |_| file_size_limit()),
+        is_direct: false,
+        direct_bytes: 0,
+        calls: 0,
     };
-
-    let file = open(path, reading).map_err(failed)?;
-    if !is_seekable(&file).map_err(failed)? {
-        return Err(with_path(Error::new(
-            Code::Io,
-            format!("{path:?} is neither a regular file nor a device"),
-        )));
-    }
-    let cap = task
-        .worker
-        .faults
-        .file_call_cap()
-        .map_or(usize::MAX, |cap| cap as usize)
-        .clamp(1, most_bytes_per_call());
-    let (mut moved, mut calls, mut direct_bytes) = (0, 0u64, 0);
-    let (mut may_go_direct, mut is_direct) = (request.direct, false);
-    while moved < len {
-        task.check_stop()?;
-        let (position, address) =
-            (request.offset.saturating_add(moved as u64), start.wrapping_add(moved));
-        let mut count = (len - moved).min(cap);
-        let aligned = (position as usize | address as usize).is_multiple_of(DIRECT_ALIGNMENT)
-            && count >= DIRECT_BLOCK;
-        if is_direct != (may_go_direct && aligned) {
-            match fcntl_setfl(&file, if is_direct { OFlags::empty() } else { OFlags::DIRECT }) {
-                Ok(()) => is_direct = !is_direct,
-                Err(_) if !is_direct => may_go_direct = false,
-                Err(cause) => return Err(failed(cause)),
-            }
+    // SAFETY: a checked argument, which is a written one if the file is read.
+    let moved = unsafe {
+        if span.region.host == 0 {
+            transfer.through_host(queue, span)
+        } else {
+            transfer.in_place(span)
         }
-        if is_direct {
-            count -= count % DIRECT_BLOCK;
-        }
-        // SAFETY: within a checked argument, which is a written one if the file is read.
-        let result = unsafe {
-            if reading {
-                pread(&file, std::slice::from_raw_parts_mut(address, count), position)
-            } else {
-                pwrite(&file, std::slice::from_raw_parts(address, count), position)
-            }
-        };
-        calls += 1;
-        match result {
-            Ok(0) if reading => break,
-            Ok(0) => return Err(failed(Errno::NOSPC)),
-            Ok(count) => {
-                moved += count;
-                direct_bytes += if is_direct { count } else { 0 };
-            }
-            Err(Errno::INTR) => {}
-            Err(Errno::INVAL | Errno::FAULT) if is_direct => may_go_direct = false,
-            Err(cause) => return Err(failed(cause)),
-        }
-    }
+    }?;
+    let Transfer { direct_bytes, calls, .. } = transfer;
     tracing::debug!(target: "chipfork::file", ?path, moved, direct_bytes, calls, "transferred");
-    Ok(moved as u64)
+    Ok(moved)
 }
 
-fn open(path: &Path, reading: bool) -> Result<OwnedFd, Errno> {
+impl Transfer<'_> {
+    /// As [`Self::in_place`], for memory that the CPU cannot address.
+    unsafe fn through_host(&mut self, queue: &mut dyn Queue, span: Span) -> Result<u64> {
+        let (bounce, mut moved) = (Bounce::new(STEP_BYTES.min(span.len))?, 0);
+        let mut run = || {
+            while moved < span.len {
+                let wanted = STEP_BYTES.min(span.len - moved);
+                // SAFETY: the caller's promise; and the queue and the CPU take turns with the bounce buffer.
+                let done = unsafe {
+                    if !is_read(self.task) {
+                        queue.copy(span.part(moved, wanted), bounce.span(0, wanted))?;
+                    }
+                    queue.finish()?;
+                    let done = self.in_place(bounce.span(0, wanted))?;
+                    if is_read(self.task) && done > 0 {
+                        queue.copy(bounce.span(0, done), span.part(moved, done))?;
+                    }
+                    done
+                };
+                moved += done;
+                if done < wanted {
+                    break;
+                }
+            }
+            Ok(moved)
+        };
+        let result = run();
+        bounce.release(queue, result)
+    }
+
+    /// Moves the file's next bytes to or from `span`.
+    ///
+    /// # Safety
+    /// Nobody else may write the span, nor read it if the file is read.
+    unsafe fn in_place(&mut self, span: Span) -> Result<u64> {
+        let (start, len, mut moved) = (span.host_pointer()?, span.len as usize, 0);
+        while moved < len {
+            self.task.check_stop()?;
+            if self.position >= self.writable_until {
+                return Err(failed(self.task, self.path, Errno::FBIG));
+            }
+            let address = start.wrapping_add(moved);
+            let count = self.choose_mode(address, (len - moved).min(self.most_per_call))?;
+            // SAFETY: the caller's promise.
+            let result = unsafe {
+                if is_read(self.task) {
+                    pread(&self.file, std::slice::from_raw_parts_mut(address, count), self.position)
+                } else {
+                    pwrite(&self.file, std::slice::from_raw_parts(address, count), self.position)
+                }
+            };
+            self.calls += 1;
+            match result {
+                Ok(0) if is_read(self.task) => break,
+                Ok(0) => return Err(failed(self.task, self.path, Errno::NOSPC)),
+                Ok(count) => {
+                    moved += count;
+                    self.position += count as u64;
+                    self.direct_bytes += if self.is_direct { count } else { 0 };
+                }
+                Err(Errno::INTR) => {}
+                Err(Errno::INVAL | Errno::FAULT) if self.is_direct => self.direct_until = 0,
+                Err(cause) => return Err(failed(self.task, self.path, cause)),
+            }
+        }
+        Ok(moved as u64)
+    }
+
+    /// Switches direct I/O on or off for a call at `address`, and returns how much of `count` it moves.
+    fn choose_mode(&mut self, address: *mut u8, count: usize) -> Result<usize> {
+        let direct = self.direct_until.saturating_sub(self.position).min(count as u64) as usize;
+        let aligned = (self.position as usize | address as usize).is_multiple_of(DIRECT_ALIGNMENT)
+            && direct >= DIRECT_BLOCK;
+        if self.is_direct != aligned {
+            match fcntl_setfl(
+                &self.file,
+                if self.is_direct { OFlags::empty() } else { OFlags::DIRECT },
+            ) {
+                Ok(()) => self.is_direct = !self.is_direct,
+                Err(_) if !self.is_direct => self.direct_until = 0,
+                Err(cause) => return Err(failed(self.task, self.path, cause)),
+            }
+        }
+        Ok(if self.is_direct { direct - direct % DIRECT_BLOCK } else { count })
+    }
+}
+
+/// Returns a regular file's size too. `ENXIO` is the kernel's word for a socket, and ours for a FIFO too.
+fn open(path: &Path, reading: bool) -> Result<(OwnedFd, Option<u64>), Errno> {
     let access = if reading { OFlags::RDONLY } else { OFlags::WRONLY | OFlags::CREATE };
     // `NONBLOCK`, or opening a FIFO would wait for its other end.
     let flags = access | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
-    rustix::io::retry_on_intr(|| rustix::fs::open(path, flags, Mode::from_raw_mode(0o666)))
-}
-
-fn is_seekable(file: &OwnedFd) -> Result<bool, Errno> {
-    match FileType::from_raw_mode(rustix::fs::fstat(file)?.st_mode) {
+    let file =
+        rustix::io::retry_on_intr(|| rustix::fs::open(path, flags, Mode::from_raw_mode(0o666)))?;
+    let status = rustix::fs::fstat(&file)?;
+    match FileType::from_raw_mode(status.st_mode) {
+        FileType::RegularFile => Ok((file, Some(status.st_size as u64))),
+        FileType::BlockDevice | FileType::CharacterDevice => Ok((file, None)),
         FileType::Directory => Err(Errno::ISDIR),
-        kind => Ok(matches!(
-            kind,
-            FileType::RegularFile | FileType::BlockDevice | FileType::CharacterDevice
-        )),
+        _ => Err(Errno::NXIO),
     }
 }

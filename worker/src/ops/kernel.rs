@@ -6,6 +6,7 @@ use std::backtrace::{Backtrace, BacktraceStatus};
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 
+use crate::backend::Queue;
 use crate::context::{Context, KernelFn, Loan};
 use crate::executor::Running;
 use crate::fault::Site;
@@ -31,7 +32,12 @@ impl Kernels {
     }
 
     #[inline]
-    pub(super) fn call(&mut self, task: &Running<'_>, reply: &mut Vec<u8>) -> Result<()> {
+    pub(super) fn call(
+        &mut self,
+        task: &Running<'_>,
+        queue: &mut dyn Queue,
+        reply: &mut Vec<u8>,
+    ) -> Result<()> {
         let index = task.command.operand as usize;
         if !matches!(self.loaded.get(index), Some(Some(_))) {
             let loaded = load(task.worker, task.command.operand)?;
@@ -44,9 +50,29 @@ impl Kernels {
         };
         self.loans.clear();
         self.loans.resize(task.args.len(), Cell::new(Loan::None));
-        let context = Context::new(task, &self.loans, &mut *self.state);
-        catch_panic(|| kernel(&context, reply))?;
-        codec::check_size(reply.len())
+        let context = Context::new(task, queue, &self.loans, &mut *self.state);
+        let result =
+            catch_panic(|| kernel(&context, reply)).and_then(|()| codec::check_size(reply.len()));
+        let offers = context.into_offers();
+        // Nobody will hear of what a failed task offered.
+        if !offers.is_empty() && (result.is_err() || task.should_stop()) && queue.finish().is_ok() {
+            for offer in offers {
+                let memory = task.worker.registry()?.retract(offer);
+                release(memory);
+            }
+        }
+        result
+    }
+}
+
+/// Drops memory whose release callback may be the application's, and may panic.
+pub(super) fn release<T>(memory: T) {
+    let dropped = catch_panic(|| {
+        drop(memory);
+        Ok(())
+    });
+    if let Err(error) = dropped {
+        tracing::warn!(target: "chipfork", %error, "releasing a buffer failed");
     }
 }
 

@@ -5,13 +5,16 @@ mod copy;
 mod engines;
 mod file;
 mod kernel;
+mod launch;
 
 use std::any::Any;
 
 pub(crate) use engines::Engines;
 pub(crate) use kernel::{catch_panic, install_panic_hook};
+pub(crate) use launch::Programs;
 
-use crate::backend::{CpuQueue, Queue};
+use crate::backend::Queue;
+use crate::backend::host::HostQueue;
 use crate::executor::Running;
 use crate::process::Worker;
 use crate::protocol::{Chunk, Op, Service};
@@ -19,7 +22,7 @@ use crate::{Error, Result, codec};
 
 /// One stream's means of doing work.
 pub(crate) struct Operations {
-    queue: Box<dyn Queue>,
+    pub(crate) queue: Box<dyn Queue>,
     /// Only a main stream has them.
     kernels: Option<kernel::Kernels>,
 }
@@ -29,22 +32,24 @@ impl Operations {
     pub(crate) fn new(worker: &Worker, state: Option<Box<dyn Any>>) -> Result<Self> {
         let queue = match worker.chip() {
             Ok(chip) => chip.device.queue()?,
-            Err(_) => Box::new(CpuQueue),
+            Err(_) => Box::new(HostQueue),
         };
         Ok(Self { queue, kernels: state.map(kernel::Kernels::new) })
     }
 
+    /// Does the task's work. Some of it may still be in the queue afterwards, even after an error.
     #[inline]
     pub(crate) fn dispatch(&mut self, task: &Running<'_>, reply: &mut Vec<u8>) -> Result<()> {
         let queue = &mut *self.queue;
-        let result = match task.command.op {
+        match task.command.op {
             Op::Kernel => match &mut self.kernels {
-                Some(kernels) => return kernels.call(task, reply),
+                Some(kernels) => kernels.call(task, queue, reply),
                 None => Err(Error::unsupported(
                     "kernels on other streams",
                     "only a main stream runs kernels",
                 )),
             },
+            Op::Launch => launch::launch(task, queue),
             Op::Copy => copy::copy(task, queue),
             Op::Fill => copy::fill(task, queue),
             Op::Inject => copy::inject(task, queue),
@@ -52,13 +57,11 @@ impl Operations {
             Op::WaitValue => Ok(()),
             Op::WriteValue => write_value(task),
             Op::ReadFile | Op::WriteFile => {
-                file::transfer(task).and_then(|moved| codec::encode_into(&moved, reply))
+                file::transfer(task, queue).and_then(|moved| codec::encode_into(&moved, reply))
             }
             Op::Collective => collective::run(task, queue),
             Op::Service => serve(task.worker, codec::decode(task.command.payload)?, reply),
-        };
-        // Even after an error: the task's buffers are free for others as soon as it has ended.
-        result.and(queue.finish())
+        }
     }
 }
 
@@ -81,8 +84,13 @@ fn serve(worker: &Worker, request: Service, reply: &mut Vec<u8>) -> Result<()> {
                 Chunk { offset: chunk_offset, len: chunk_len },
             )?;
         }
+        Service::Claim { buffer, offer } => registry.claim(buffer, offer)?,
         Service::Refresh(buffers) => {
-            buffers.into_iter().for_each(|buffer| registry.refresh(worker, buffer))
+            let released: Vec<_> =
+                buffers.into_iter().map(|buffer| registry.refresh(worker, buffer)).collect();
+            // A release callback is the application's code, and may wait for a kernel that wants this lock.
+            drop(registry);
+            released.into_iter().for_each(kernel::release);
         }
         Service::Memory => codec::encode_into(&registry.memory(worker)?, reply)?,
         Service::Resources => codec::encode_into(&registry.resources(), reply)?,

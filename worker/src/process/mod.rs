@@ -16,7 +16,7 @@ use crate::context::{InitFn, KernelFn, WorkerInfo};
 use crate::executor::Executor;
 use crate::fault::Faults;
 use crate::image::Recipe;
-use crate::ops::{self, Engines, Operations};
+use crate::ops::{self, Engines, Operations, Programs};
 use crate::protocol::{ChipInfo, Lane, Link, Plane, Report};
 use crate::registry::Registry;
 use crate::{Code, Error, Result};
@@ -76,6 +76,7 @@ pub(crate) struct Chip {
     pub(crate) device: Box<dyn Device>,
     pub(crate) info: ChipInfo,
     pub(crate) engines: Engines,
+    pub(crate) programs: Programs,
 }
 
 /// What a worker's streams share.
@@ -87,7 +88,7 @@ pub(crate) struct Worker {
     pub(crate) notifier: Notifier,
     pub(crate) inherited: Vec<KernelFn>,
     pub(crate) faults: Faults,
-    chip: Option<Chip>,
+    pub(crate) chip: Option<Chip>,
     registry: Mutex<Registry>,
 }
 
@@ -103,6 +104,16 @@ impl Worker {
             Error::new(Code::Poisoned, "a thread panicked in the import registry")
                 .with(|facts| facts.subject = Some("import registry".into()))
         })
+    }
+
+    /// Dies with `error`, which the worker's tasks then fail with. No destructor runs: the chip may
+    /// still be using any memory.
+    #[cold]
+    pub(crate) fn give_up(&self, error: &Error) -> ! {
+        let _ = self.link.report(&Report::Failed(shortened(error)));
+        let _ =
+            rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+        std::process::abort()
     }
 
     fn number(&self) -> usize {
@@ -169,9 +180,15 @@ fn open_chip(link: &Link, setup: &ChipSetup, index: usize) -> Result<Chip> {
     link.report(&Report::Phase("opening its chip".into()))?;
     let device = ops::catch_panic(|| setup.backend.make()?(index))?;
     let mut info = device.info();
+    info.window_granularity = info.window_granularity.max(1);
     info.memory = setup.memory.unwrap_or(info.memory);
     info.copy_engines = setup.copy_engines.unwrap_or(info.copy_engines);
-    Ok(Chip { engines: Engines::new(info.copy_engines), device, info })
+    Ok(Chip {
+        engines: Engines::new(info.copy_engines),
+        programs: Programs::default(),
+        device,
+        info,
+    })
 }
 
 fn run(worker: &'static Worker, init: Option<Init>) -> Result<()> {
@@ -224,8 +241,7 @@ fn spawn_stream(worker: &'static Worker, stream: usize, logging: tracing::Dispat
         };
         // A worker without one of its streams would hang that stream's tasks. A death ends them.
         if let Err(error) = ops::catch_panic(run) {
-            let _ = worker.link.report(&Report::Failed(shortened(&error)));
-            std::process::abort();
+            worker.give_up(&error);
         }
     };
     std::thread::Builder::new().name(name).spawn(serve).map(drop).map_err(no_thread)

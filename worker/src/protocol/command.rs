@@ -43,10 +43,11 @@ pub enum Op {
     WriteFile,
     Collective,
     Service,
+    Launch,
 }
 
 impl Op {
-    const ALL: [(Self, &str); 10] = [
+    const ALL: [(Self, &str); 11] = [
         (Self::Kernel, "kernel"),
         (Self::Copy, "copy"),
         (Self::Fill, "fill"),
@@ -57,6 +58,7 @@ impl Op {
         (Self::WriteFile, "write_file"),
         (Self::Collective, "collective"),
         (Self::Service, "memory request"),
+        (Self::Launch, "launch"),
     ];
 
     /// What errors and inspection call it.
@@ -348,6 +350,12 @@ impl<'a> Command<'a> {
     #[inline]
     pub fn args(&self) -> impl ExactSizeIterator<Item = Arg> + use<'a> {
         self.args.iter().map(decode_arg)
+    }
+
+    /// One of them, which must exist.
+    #[inline]
+    pub fn arg(&self, position: usize) -> Arg {
+        decode_arg(&self.args[position])
     }
 
     /// Other ranks' arguments on this rank's buffers.

@@ -2,23 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::backend::ChipInfo;
 use crate::{BufferId, Error};
-
-/// What a chip is and can do.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct ChipInfo {
-    /// The backend that drives it, such as `cpu`.
-    pub backend: String,
-    /// Its stable identity. A replacement worker must find the same chip.
-    pub identity: String,
-    /// Its memory in bytes.
-    pub memory: u64,
-    /// How many copies to or from peers it runs at once.
-    pub copy_engines: usize,
-    /// A window's memory comes in multiples of this many bytes.
-    pub window_granularity: u64,
-}
 
 /// A message to the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
@@ -27,7 +12,7 @@ pub enum Report {
     Phase(String),
     /// The worker has started.
     Ready(Option<ChipInfo>),
-    /// The worker cannot start, and is about to exit.
+    /// The worker cannot start or go on, and is about to exit.
     Failed(Error),
     /// A `tracing` event for the application.
     Log(LogRecord),

@@ -1,7 +1,10 @@
 //! What the application, the supervisor and the workers say to each other, and where.
 
+pub use crate::backend::ChipInfo;
+
 mod claim;
 mod command;
+mod launch;
 mod layout;
 mod link;
 mod message;
@@ -14,11 +17,12 @@ pub use command::{
     BODY_WORDS, Command, Draft, INJECT_LIMIT, MAX_ARGS, Op, Ranks, SLOT_WORDS, Status, TaskId,
     Wait, binding_key,
 };
+pub use launch::LaunchPayload;
 pub use layout::{Lane, Layout};
 pub use link::Link;
-pub use message::{ChipInfo, Chunk, LogRecord, LogValue, Report, VaultReply, VaultRequest};
+pub use message::{Chunk, LogRecord, LogValue, Report, VaultReply, VaultRequest};
 pub use plane::{
     Header, MAX_SIGNALS, Plane, PlaneFiles, SignalCell, StreamPlane, WorkerRow, WorkerStatus,
 };
-pub use request::{Collective, FileRequest, MemoryInfo, ReduceOp, Resources, Service};
+pub use request::{Collective, FileRequest, MemoryInfo, Offer, ReduceOp, Resources, Service};
 pub use table::{BufferEntry, BufferTable, KernelSource, KernelTable, MAX_BUFFERS, MAX_KERNELS};

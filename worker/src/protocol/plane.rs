@@ -349,7 +349,7 @@ impl Plane {
     /// What errors and inspection call a task.
     pub fn task_name(&self, op: Op, operand: u32) -> String {
         match op {
-            Op::Kernel => self.kernels.name(operand),
+            Op::Kernel | Op::Launch => self.kernels.name(operand),
             Op::Collective => {
                 Collective::from_operand(operand).map_or(op.name(), Collective::name).into()
             }

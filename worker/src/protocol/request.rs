@@ -14,6 +14,8 @@ pub enum Service {
     /// Accounts for a window's growth by `len` bytes, and gives the supervisor a new chunk of
     /// `chunk_len` bytes for `chunk_offset`, unless that is empty.
     GrowWindow { buffer: BufferId, len: u64, chunk_offset: u64, chunk_len: u64 },
+    /// Makes a `DEVICE_MALLOC` buffer of what a kernel offered.
+    Claim { buffer: BufferId, offer: Offer },
     /// Brings the imports of these buffers in line with the table: they were freed, or regranted.
     Refresh(Vec<BufferId>),
     /// Replies with a [`MemoryInfo`].
@@ -22,6 +24,20 @@ pub enum Service {
     Resources,
     /// Prepares a fault.
     Arm(Arming),
+}
+
+/// Memory that a kernel has offered to the application, from an allocator of its own. Return it from
+/// the kernel, and claim it on the same chip.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[must_use = "unless it is claimed, the memory is held until the worker exits"]
+pub struct Offer {
+    /// Random, so that no other worker or incarnation has the same.
+    pub(crate) key: u64,
+    #[doc(hidden)]
+    pub bytes: u64,
+    /// How far it starts past a multiple of 64.
+    #[doc(hidden)]
+    pub skew: u64,
 }
 
 /// A chip's memory, in bytes.

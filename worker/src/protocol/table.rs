@@ -31,7 +31,7 @@ pub struct BufferEntry {
     pub len: u64,
     /// The bytes that a window can grow to; otherwise `len`.
     pub capacity: u64,
-    /// For `FORK_SHM`, its address in every process; otherwise 0.
+    /// For `FORK_SHM`, its address in every process. Otherwise, how far it starts past a multiple of 64.
     pub address: u64,
     /// One bit for each peer that may read a window.
     pub readers: u64,
@@ -141,6 +141,13 @@ pub enum KernelSource {
     Image(i64),
     /// Among the closures that a Fork start inherited.
     Inherited(usize),
+    /// In the arena: an encoded [`Program`](crate::backend::Program).
+    Program {
+        /// Where it starts.
+        offset: u64,
+        /// Its length in bytes.
+        len: u32,
+    },
 }
 
 /// Each kernel's source and name. An entry is written before any task names it, and never changes.
@@ -155,6 +162,7 @@ impl KernelTable {
         (*kind, *place) = match source {
             KernelSource::Image(offset) => (1, offset as u64),
             KernelSource::Inherited(index) => (2, index as u64),
+            KernelSource::Program { offset, len } => (3 | u64::from(len) << 32, offset),
         };
         let text: &mut [u8] = bytemuck::cast_slice_mut(text);
         let name = &name[name.ceil_char_boundary(name.len().saturating_sub(text.len()))..];
@@ -174,6 +182,9 @@ impl KernelTable {
         match self.read(index)? {
             [1, offset, ..] => Some(KernelSource::Image(offset as i64)),
             [2, index, ..] => Some(KernelSource::Inherited(index as usize)),
+            [kind, offset, ..] if kind as u32 == 3 => {
+                Some(KernelSource::Program { offset, len: (kind >> 32) as u32 })
+            }
             _ => None,
         }
     }

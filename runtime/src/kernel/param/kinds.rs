@@ -5,13 +5,13 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use chipfork_worker::codec;
-use chipfork_worker::context::submitted_access;
 use chipfork_worker::rules::at_argument;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::backend::Span;
 use crate::kernel::Packet;
-use crate::{Access, Buffer, Code, Context, Error, Pod, Result, State, Value};
+use crate::{Access, Buffer, Code, Context, ElementType, Error, Pod, Result, State, Value};
 
 /// A kernel's parameter for a slice that it writes in full. What that held before means nothing,
 /// so the task runs even if an earlier writer failed.
@@ -88,7 +88,7 @@ pub trait Argument<K> {
 }
 
 macro_rules! buffer_kind {
-    ($(#[$doc:meta])* $Kind:ident, $Item:ty, |$context:ident, $position:ident| $take:expr) => {
+    ($(#[$doc:meta])* $Kind:ident, $access:ident, $Item:ty, |$context:ident, $position:ident| $take:expr) => {
         $(#[$doc])*
         #[derive(Debug)]
         pub struct $Kind<T>(PhantomData<T>);
@@ -108,7 +108,7 @@ macro_rules! buffer_kind {
         impl<T: Pod, B: AsRef<Buffer<T>>> Argument<$Kind<T>> for B {
             #[inline]
             fn supply(&self, packet: &mut Packet) -> Result<()> {
-                packet.args.push(self.as_ref().arg(Access::$Kind));
+                packet.args.push(self.as_ref().arg(Access::$access));
                 Ok(())
             }
         }
@@ -117,20 +117,80 @@ macro_rules! buffer_kind {
 
 buffer_kind! {
     /// The kind of `&[T]`.
-    Read, &'a [T], |context, position| context.read(position)
+    Read, Read, &'a [T], |context, position| context.read(position)
 }
 
 buffer_kind! {
     /// The kind of [`Out<T>`].
-    Write, Out<'a, T>, |context, position| context.write(position).map(Out)
+    Write, Write, Out<'a, T>, |context, position| context.write(position).map(Out)
 }
 
 buffer_kind! {
     /// The kind of `&mut [T]`.
-    ReadWrite, &'a mut [T], |context, position| match submitted_access(context, position) {
-        Some(Access::Write) => Err(at_argument(Error::new(Code::AccessDenied, "it is read, but was submitted as write-only"), position)),
+    ReadWrite, ReadWrite, &'a mut [T], |context, position| match context.arg(position)?.access {
+        Access::Write => Err(at_argument(Error::new(Code::AccessDenied, "it is read, but was submitted as write-only"), position)),
         _ => context.write(position),
     }
+}
+
+macro_rules! device_kind {
+    ($(#[$doc:meta])* $Item:ident, $Kind:ident, $access:ident) => {
+        $(#[$doc])*
+        ///
+        /// It dereferences to its [`Span`], which is valid until the task ends.
+        #[derive(Clone, Copy, Debug)]
+        pub struct $Item<'a, T>(Span, PhantomData<&'a [T]>);
+
+        impl<T> $Item<'_, T> {
+            /// The number of elements.
+            pub fn count(&self) -> usize {
+                self.0.len as usize / size_of::<T>()
+            }
+        }
+
+        impl<T> Deref for $Item<'_, T> {
+            type Target = Span;
+
+            fn deref(&self) -> &Span {
+                &self.0
+            }
+        }
+
+        buffer_kind! {
+            #[doc = concat!("The kind of [`", stringify!($Item), "<T>`].")]
+            $Kind, $access, $Item<'a, T>,
+            |context, position| span_of::<T>(context, position, Access::$access).map(|span| $Item(span, PhantomData))
+        }
+    };
+}
+
+device_kind! {
+    /// A kernel's parameter for a buffer that it has a library read on the chip.
+    DeviceRef, DeviceRead, Read
+}
+
+device_kind! {
+    /// A kernel's parameter for a buffer that it has a library read and write on the chip.
+    DeviceMut, DeviceReadWrite, ReadWrite
+}
+
+/// The span of an argument, unless a dynamic submission gave it another type or less access.
+fn span_of<T: Pod>(context: &Context<'_>, position: usize, access: Access) -> Result<Span> {
+    let (arg, element) = (context.arg(position)?, ElementType::of::<T>()?);
+    let error = if arg.element != element {
+        Error::new(
+            Code::TypeMismatch,
+            format!("the kernel takes {element}, but {} was submitted", arg.element),
+        )
+    } else if arg.access != access && arg.access != Access::ReadWrite {
+        Error::new(
+            Code::AccessDenied,
+            format!("the kernel needs {access:?} access, but {:?} was submitted", arg.access),
+        )
+    } else {
+        return context.span(position);
+    };
+    Err(at_argument(error, position))
 }
 
 /// The kind of a [`Value`].

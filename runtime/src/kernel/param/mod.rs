@@ -6,6 +6,7 @@
 //! | `&[T]` | [`Read<T>`] | a `Buffer<T>` or `Window<T>` | reads it |
 //! | `&mut [T]` | [`ReadWrite<T>`] | the same | reads and writes it |
 //! | [`Out<T>`](crate::Out) | [`Write<T>`] | the same | writes all of it, which makes it valid again |
+//! | [`DeviceRef<T>`](crate::DeviceRef), [`DeviceMut<T>`](crate::DeviceMut) | [`DeviceRead<T>`], [`DeviceReadWrite<T>`] | the same | reads, or reads and writes it, through its address on the chip |
 //! | `&mut S` | [`StateOf<S>`] | a [`State<S>`](crate::State) | uses the worker's state and its bound buffers |
 //! | a [`Value`](crate::Value) `V` | [`Val<V>`] | a `V` | gets a copy |
 //!
@@ -17,7 +18,9 @@ pub(super) mod kinds;
 use chipfork_worker::codec;
 
 pub use super::value::Outcome;
-pub use kinds::{Argument, Parameter, Read, ReadWrite, StateOf, Val, Write};
+pub use kinds::{
+    Argument, DeviceRead, DeviceReadWrite, Parameter, Read, ReadWrite, StateOf, Val, Write,
+};
 
 use super::Packet;
 use crate::{Context, Result};

@@ -1,0 +1,150 @@
+//! The parts of the CPU backend, for any chip that shares the host's memory: private allocations,
+//! memfds for windows, and page protection for grants.
+#![allow(unsafe_code)]
+
+use std::os::fd::OwnedFd;
+
+use bytemuck::Zeroable;
+use chipfork_shm::{BASE_ALIGNMENT, Mapping, Protection, page_size, sealed_file};
+
+use super::{Memory, Queue, Region, Span, WindowMemory, reduce};
+use crate::protocol::ReduceOp;
+use crate::{ElementType, Error, Grant, Result};
+
+/// Smaller allocations share the heap, so that their number is not limited by `vm.max_map_count`.
+const MAP_FROM_BYTES: u64 = 128 << 10;
+
+/// For [`Device::allocate`](super::Device::allocate).
+pub fn allocate(len: u64) -> Result<Box<dyn Memory>> {
+    if len < MAP_FROM_BYTES {
+        let lines = vec![Line::zeroed(); (len as usize).div_ceil(BASE_ALIGNMENT)];
+        return Ok(Box::new(HeapMemory::new(lines)));
+    }
+    let mapping = Mapping::private(len as usize);
+    Ok(Box::new(mapping.map_err(|cause| Error::system(format_args!("map {len} bytes"), cause))?))
+}
+
+/// For [`ChipInfo::window_granularity`](super::ChipInfo::window_granularity).
+pub fn window_granularity() -> u64 {
+    page_size() as u64
+}
+
+/// For [`Device::create_chunk`](super::Device::create_chunk).
+pub fn create_chunk(len: u64) -> Result<OwnedFd> {
+    sealed_file("chipfork-window", len).map_err(|cause| Error::system("create a window", cause))
+}
+
+/// For [`Device::reserve_window`](super::Device::reserve_window).
+pub fn reserve_window(len: u64) -> Result<Box<dyn WindowMemory>> {
+    let mapping = Mapping::reserve(len as usize);
+    Ok(Box::new(
+        mapping.map_err(|cause| {
+            Error::system(format_args!("reserve {len} bytes for a window"), cause)
+        })?,
+    ))
+}
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct Line([u8; BASE_ALIGNMENT]);
+
+// SAFETY: it holds only bytes.
+unsafe impl Zeroable for Line {}
+
+/// The address is taken once and mutably; after that the vector is only ever dropped.
+struct HeapMemory {
+    address: usize,
+    _lines: Vec<Line>,
+}
+
+impl HeapMemory {
+    fn new(mut lines: Vec<Line>) -> Self {
+        Self { address: lines.as_mut_ptr() as usize, _lines: lines }
+    }
+}
+
+impl Memory for HeapMemory {
+    fn region(&self) -> Region {
+        Region::of_host(self.address)
+    }
+}
+
+impl Memory for Mapping {
+    fn region(&self) -> Region {
+        Region::of_host(self.address())
+    }
+}
+
+fn protection(grant: Grant) -> Protection {
+    match grant {
+        Grant::Read => Protection::Read,
+        Grant::ReadWrite => Protection::ReadWrite,
+    }
+}
+
+impl WindowMemory for Mapping {
+    unsafe fn map(&mut self, offset: u64, len: u64, chunk: OwnedFd, grant: Grant) -> Result<()> {
+        // An imported handle's descriptor can be anything, and a short file would raise SIGBUS.
+        if rustix::fs::fstat(&chunk).is_ok_and(|stat| (stat.st_size as u64) < len) {
+            return Err(Error::invalid("a window's descriptor holds less memory than it claims"));
+        }
+        // SAFETY: the chunk follows all that is mapped, so no task can have been given its range.
+        let placed = unsafe { self.place(offset as usize, chunk, len as usize, protection(grant)) };
+        placed.map_err(|cause| Error::system("map a window", cause))
+    }
+
+    unsafe fn set_access(&mut self, len: u64, grant: Grant) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.protect(len as usize, protection(grant)) }
+            .map_err(|cause| Error::system("protect a window", cause))
+    }
+}
+
+/// Works at once, on the calling thread, on spans that have host addresses.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HostQueue;
+
+// SAFETY: each call touches only its spans, and is done when it returns.
+unsafe impl Queue for HostQueue {
+    unsafe fn copy(&mut self, source: Span, destination: Span) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            destination
+                .host_pointer()?
+                .copy_from_nonoverlapping(source.host_pointer()?, source.len as usize)
+        };
+        Ok(())
+    }
+
+    unsafe fn fill(&mut self, destination: Span, pattern: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let bytes = unsafe {
+            std::slice::from_raw_parts_mut(destination.host_pointer()?, destination.len as usize)
+        };
+        if pattern.iter().all(|byte| *byte == pattern[0]) {
+            bytes.fill(pattern[0]);
+            return Ok(());
+        }
+        // One block that stays in the cache is filled by hand, and copied over the rest.
+        let (block, rest) =
+            bytes.split_at_mut(bytes.len().min(4096usize.next_multiple_of(pattern.len())));
+        block.chunks_exact_mut(pattern.len()).for_each(|element| element.copy_from_slice(pattern));
+        rest.chunks_mut(block.len()).for_each(|chunk| chunk.copy_from_slice(&block[..chunk.len()]));
+        Ok(())
+    }
+
+    unsafe fn reduce(
+        &mut self,
+        sources: &[Span],
+        destination: Span,
+        element: ElementType,
+        op: ReduceOp,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { reduce::reduce(sources, destination, element, op) }
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
