@@ -1,0 +1,79 @@
+//! Measures chipfork beside bare processes doing the same, in turns in one run.
+
+mod bare;
+mod data;
+mod dispatch;
+mod lifecycle;
+mod measure;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+use clap::builder::PossibleValuesParser;
+
+use measure::{Result, Row};
+
+type Benchmark = fn() -> Result<Vec<Row>>;
+
+const BENCHMARKS: &[(&str, Benchmark)] = &[
+    ("round_trip", dispatch::round_trip),
+    ("pipelined", dispatch::pipelined),
+    ("chain_hop", dispatch::chain_hop),
+    ("fan_out", dispatch::fan_out),
+    ("wake", dispatch::wake),
+    ("busy_neighbour", dispatch::busy_neighbour),
+    ("many_buffers", dispatch::many_buffers),
+    ("many_slices", dispatch::many_slices),
+    ("copy", data::copy),
+    ("chipcp", data::chipcp),
+    ("all_reduce", data::all_reduce),
+    ("idle", lifecycle::idle),
+    ("start", lifecycle::start),
+    ("recovery", lifecycle::recovery),
+];
+
+/// Measures chipfork beside bare processes doing the same. Build it with --release.
+#[derive(Parser)]
+struct Options {
+    /// Run only these.
+    #[arg(value_parser = PossibleValuesParser::new(BENCHMARKS.iter().map(|(name, _)| name)))]
+    only: Vec<String>,
+    /// Print a list of {name, value, unit, baseline, baseline_value, ratio, p99}.
+    #[arg(long)]
+    json: bool,
+}
+
+fn run(options: &Options) -> Result<()> {
+    let (mut rows, mut out) = (Vec::new(), std::io::stdout());
+    if !options.json {
+        writeln!(out, "{}", Row::HEADING)?;
+    }
+    for (name, benchmark) in BENCHMARKS {
+        if options.only.is_empty() || options.only.iter().any(|wanted| wanted == name) {
+            for row in benchmark().map_err(|error| format!("{name}: {error}"))? {
+                if !options.json {
+                    writeln!(out, "{row}")?;
+                }
+                rows.push(row);
+            }
+        }
+    }
+    if options.json {
+        writeln!(out, "{}", serde_json::to_string_pretty(&rows)?)?;
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    if cfg!(debug_assertions) {
+        eprintln!("bench: this is a debug build; its figures say nothing");
+    }
+    run(&Options::parse()).map_or_else(
+        |error| {
+            eprintln!("bench: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

@@ -1,0 +1,121 @@
+//! Taking turns between a subject and its baseline, since the machine's speed drifts.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const TURNS: usize = 11;
+/// How long one side of one turn takes, roughly.
+const TURN: Duration = Duration::from_millis(25);
+
+#[derive(Debug, Serialize)]
+pub struct Row {
+    name: String,
+    /// The median over the turns.
+    value: f64,
+    unit: &'static str,
+    baseline: Option<&'static str>,
+    baseline_value: Option<f64>,
+    /// The median of each turn's value over its baseline.
+    ratio: Option<f64>,
+    /// Of single operations, each timed by itself.
+    p99: Option<f64>,
+}
+
+fn quantile(samples: &[f64], share: f64) -> f64 {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted[((sorted.len() - 1) as f64 * share).round() as usize]
+}
+
+pub fn median(samples: &[f64]) -> f64 {
+    quantile(samples, 0.5)
+}
+
+impl Row {
+    pub const HEADING: &str =
+        "name                       value  unit           p99    baseline   ratio";
+
+    /// A row without a baseline.
+    pub fn alone(name: &str, unit: &'static str, samples: &[f64]) -> Self {
+        Self {
+            name: name.into(),
+            value: median(samples),
+            unit,
+            baseline: None,
+            baseline_value: None,
+            ratio: None,
+            p99: None,
+        }
+    }
+
+    /// Measures both sides in turns, after one turn to warm up.
+    pub fn in_turns(
+        name: &str,
+        unit: &'static str,
+        mut subject: impl FnMut() -> Result<f64>,
+        baseline_name: &'static str,
+        mut baseline: impl FnMut() -> Result<f64>,
+    ) -> Result<Self> {
+        let turns =
+            (0..=TURNS).map(|_| Ok((subject()?, baseline()?))).collect::<Result<Vec<_>>>()?;
+        let column = |pick: fn(&(f64, f64)) -> f64| turns[1..].iter().map(pick).collect::<Vec<_>>();
+        Ok(Self {
+            baseline: Some(baseline_name),
+            baseline_value: Some(median(&column(|turn| turn.1))),
+            ratio: Some(median(&column(|turn| turn.0 / turn.1))),
+            ..Self::alone(name, unit, &column(|turn| turn.0))
+        })
+    }
+
+    pub fn with_p99(self, samples: &[f64]) -> Self {
+        Self { p99: Some(quantile(samples, 0.99)), ..self }
+    }
+}
+
+impl fmt::Display for Row {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let show = |value: Option<f64>| match value {
+            Some(value) if value >= 100.0 => format!("{value:.0}"),
+            Some(value) => format!("{value:.2}"),
+            None => "-".into(),
+        };
+        let [value, p99, baseline, ratio] =
+            [Some(self.value), self.p99, self.baseline_value, self.ratio].map(show);
+        let (name, unit, against) = (&self.name, self.unit, self.baseline.unwrap_or_default());
+        write!(
+            formatter,
+            "{name:<22}{value:>10}  {unit:<10}{p99:>8}{baseline:>12}{ratio:>8}  {against}"
+        )
+    }
+}
+
+/// The nanoseconds that one call takes.
+pub fn nanoseconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let began = Instant::now();
+    work()?;
+    Ok(began.elapsed().as_nanos() as f64)
+}
+
+/// The mean nanoseconds of `step` over one turn. Batches grow, so reading the clock costs nothing.
+pub fn per_step(mut step: impl FnMut() -> Result<()>) -> Result<f64> {
+    let (began, mut steps) = (Instant::now(), 0u64);
+    while began.elapsed() < TURN {
+        let batch = steps / 8 + 1;
+        (0..batch).try_for_each(|_| step())?;
+        steps += batch;
+    }
+    Ok(began.elapsed().as_nanos() as f64 / steps as f64)
+}
+
+/// The nanoseconds of each of many steps, with one reading of the clock in each.
+pub fn each_step(mut step: impl FnMut() -> Result<()>) -> Result<Vec<f64>> {
+    let (began, mut samples) = (Instant::now(), Vec::new());
+    while began.elapsed() < 4 * TURN {
+        samples.push(nanoseconds(&mut step)?);
+    }
+    Ok(samples)
+}
