@@ -7,8 +7,8 @@ use rustix::process::{Resource, getrlimit};
 use tempfile::NamedTempFile;
 
 use crate::support::{
-    cut_short, fill_across_gate, first_cause, forbid_core_files, kill, outcome, rig_with, serving,
-    sum,
+    cut_short, fill_across_gate, first_cause, forbid_core_files, freeze, kill, outcome, rig_with,
+    serving, sum, while_blocked,
 };
 
 const CHIP_BYTES: u64 = 1 << 20;
@@ -36,6 +36,22 @@ fn private_memory_is_lost_with_its_worker_for_every_use() {
         }
         assert_eq!((fresh.to_vec().unwrap(), kept.to_vec().unwrap()), (vec![0, 0], vec![3, 4]));
     }
+}
+
+#[test]
+fn an_allocation_that_waited_through_a_death_is_refused_or_usable() {
+    let rig = rig_with(0, 1, |rig| rig.ring_slots(1));
+    let chip = rig.chip(0).unwrap();
+    let earlier = chip.device_malloc::<u8>(1).unwrap();
+    let pid = freeze(chip);
+    // The order to free it takes the only slot.
+    drop(earlier);
+    match while_blocked(|| chip.device_malloc::<u8>(2), || process::kill(pid)) {
+        Ok(buffer) => assert_eq!(buffer.to_vec().unwrap(), [0, 0]),
+        Err(error) => assert_eq!(error.code(), Code::WorkerDied, "{error}"),
+    }
+    let memory = chip.memory().unwrap();
+    assert_eq!(memory.free, memory.total);
 }
 
 #[test]
