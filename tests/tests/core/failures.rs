@@ -1,6 +1,8 @@
 //! How a failure spreads along data, where it stops, and who hears of it.
 
-use chipfork::{Buffer, Code, Error, Out, Runtime};
+use std::time::Duration;
+
+use chipfork::{Access, Buffer, Code, Error, Out, Runtime};
 use chipfork_tests::{Gate, GateKey, Rig, assert_says, failure, process};
 
 use crate::support::{BACKINGS, add, allocate, assign, set, spoil, sum};
@@ -98,6 +100,23 @@ fn overwriting_or_the_callers_word_makes_just_that_range_valid() -> chipfork::Re
         assert_eq!(values.to_vec()?, [1, 2, 3, 4, 99], "{backing}");
     }
     rt.close()
+}
+
+#[test]
+fn declaring_a_range_valid_does_not_let_readers_pass_its_writer() -> chipfork::Result<()> {
+    let rt = Rig::new(2, 0);
+    let (gate, sum, values) = (Gate::new(&rt), rt.kernel(sum)?, rt.fork_shm::<u32>(1)?);
+    gate.hold(rt.host(0)?);
+    let writer = rt.host(0)?.submit(&rt.kernel(spoil)?, (&values, "spoilt"))?;
+    let before = rt.host(0)?.submit(&sum, (&values,))?;
+    values.mark_valid()?;
+    let after = rt.host(1)?.submit(&sum, (&values,))?;
+    failure(values.wait_timeout(Access::Read, Duration::ZERO), Code::DeadlineExceeded);
+    gate.open();
+    failure(writer.wait(), Code::KernelFailed);
+    failure(before.wait(), Code::UpstreamFailed);
+    assert_eq!(after.wait()?, 99);
+    Ok(())
 }
 
 #[test]

@@ -67,7 +67,7 @@ fn check_past_4_gib(backing: Backing) -> chipfork::Result<()> {
     let (chip, bytes) = (rt.chip(0)?, allocate::<u8>(&rt, backing, HUGE)?);
     assert_accounts(&rt, backing, 1, HUGE);
 
-    let peek = rt.kernel(|bytes: &mut [u8], offset: usize| bytes[offset])?;
+    let peek = rt.kernel(|bytes: &[u8], offset: usize| bytes[offset])?;
     let edges = [1 << 31, 1 << 32].map(|edge| [edge - 1, edge, edge + 1]).concat();
     for (mark, &offset) in (1..).zip(&edges) {
         bytes.slice(offset..=offset)?.upload(&[mark])?;

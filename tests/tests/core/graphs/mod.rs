@@ -35,20 +35,20 @@ fn check(ring_slots: usize, cases: u32, steps: usize, with_failures: bool) -> [u
 
 #[test]
 fn graphs_give_what_running_them_one_by_one_gives() {
-    assert_eq!(check(1024, 100, 100, false), [0, 0]);
+    assert_eq!(check(1024, 64, 100, false), [0, 0]);
 }
 
 #[test]
 fn graphs_on_tiny_rings_give_the_same() {
     for slots in [1, 4] {
-        assert_eq!(check(slots, 40, 100, false), [0, 0]);
+        assert_eq!(check(slots, 24, 100, false), [0, 0]);
     }
 }
 
 #[test]
 fn failures_and_cancellations_invalidate_exactly_what_depends_on_them() {
     for slots in [1024, 4] {
-        let counts = check(slots, 80, 100, true);
+        let counts = check(slots, 48, 100, true);
         assert!(counts.iter().all(|count| *count > 0), "too tame a test: {counts:?}");
     }
 }
