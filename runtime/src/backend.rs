@@ -5,6 +5,12 @@
 //! through host memory, and all else gives `NOT_SUPPORTED` until it is implemented and stated in
 //! its [`Capabilities`](crate::Capabilities).
 
+#[cfg(feature = "cuda")]
+pub use chipfork_worker::backend::Cuda;
+#[cfg(feature = "hip")]
+pub use chipfork_worker::backend::Hip;
+#[cfg(feature = "opencl")]
+pub use chipfork_worker::backend::OpenCl;
 pub use chipfork_worker::backend::{
     Backend, BuiltIn, Device, Memory, Parameter, Queue, Region, Span, WindowMemory, host, lacks,
 };

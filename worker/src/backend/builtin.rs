@@ -27,6 +27,12 @@ macro_rules! delegate {
     ($self:ident.$method:ident($($argument:ident)?)) => {
         match $self {
             Self::Cpu => Cpu.$method($($argument)?),
+            #[cfg(feature = "opencl")]
+            Self::OpenCl => super::OpenCl::default().$method($($argument)?),
+            #[cfg(feature = "gpu")]
+            Self::Cuda => super::Cuda::default().$method($($argument)?),
+            #[cfg(feature = "gpu")]
+            Self::Hip => super::Hip::default().$method($($argument)?),
             #[allow(unreachable_patterns)]
             absent => Err(Error::unsupported(
                 absent.name(),

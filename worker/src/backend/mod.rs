@@ -3,8 +3,12 @@
 
 mod builtin;
 mod cpu;
+#[cfg(feature = "gpu")]
+mod gpu;
 pub mod host;
 mod info;
+#[cfg(feature = "opencl")]
+mod opencl;
 mod program;
 mod reduce;
 mod span;
@@ -18,7 +22,11 @@ use serde::de::DeserializeOwned;
 
 pub use builtin::BuiltIn;
 pub use cpu::Cpu;
+#[cfg(feature = "gpu")]
+pub use gpu::{Cuda, Hip};
 pub use info::{Capabilities, ChipInfo};
+#[cfg(feature = "opencl")]
+pub use opencl::OpenCl;
 pub use program::{Grid, Parameter, Program};
 pub use span::{Region, Span};
 
