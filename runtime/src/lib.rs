@@ -24,6 +24,8 @@
 pub mod backend;
 mod builder;
 mod collective;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod engine;
 mod event;
 mod group;

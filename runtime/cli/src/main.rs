@@ -2,14 +2,16 @@
 
 mod doctor;
 
-use std::fmt::Write as _;
+use std::fmt::{Display, Write as _};
 use std::io::{self, Write as _};
 use std::process::ExitCode;
 
+use chipfork::backend::{BuiltIn, list_chips};
+use chipfork::{Runtime, conformance};
 use clap::{Parser, Subcommand};
 use serde::Serialize;
 
-/// Inspects running chipfork runtimes, and checks this machine.
+/// Inspects running chipfork runtimes, and checks this machine and its backends.
 #[derive(Parser)]
 #[command(name = "chipfork", version)]
 struct Arguments {
@@ -33,6 +35,17 @@ enum Action {
     ///
     /// Warnings leave the exit status 0; it is 1 only if chipfork cannot work.
     Doctor,
+    /// Run the conformance suite on a backend's chips.
+    ///
+    /// The exit status is 1 if a check fails, or the driver is missing or unusable.
+    Check {
+        /// cpu, opencl, cuda or hip.
+        #[arg(long, value_name = "NAME")]
+        backend: BuiltIn,
+        /// How many chips to check [default: 2, or 1 if there is no other].
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=64))]
+        chips: Option<u8>,
+    },
 }
 
 fn main() -> ExitCode {
@@ -41,10 +54,21 @@ fn main() -> ExitCode {
         Action::Inspect { pid } => inspect(pid, json),
         Action::Doctor => {
             let report = doctor::examine();
-            let text = if json { to_json(&report) } else { report.to_string() };
-            print(&text, if report.works { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+            conclude(&report, report.works, json)
+        }
+        Action::Check { backend, chips } => {
+            // If they cannot be listed, the suite says why.
+            let found = || list_chips(backend).map_or(1, |chips| chips.len().clamp(1, 2));
+            let report =
+                conformance::run(backend, chips.map_or_else(found, usize::from), Runtime::builder);
+            conclude(&report, report.conforms, json)
         }
     }
+}
+
+fn conclude(report: &(impl Serialize + Display), is_good: bool, json: bool) -> ExitCode {
+    let text = if json { to_json(report) } else { report.to_string() };
+    print(&text, if is_good { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn inspect(pid: u32, json: bool) -> ExitCode {
@@ -82,7 +106,7 @@ fn print(text: &str, status: ExitCode) -> ExitCode {
     }
 }
 
-fn complain(problem: impl std::fmt::Display) -> ExitCode {
+fn complain(problem: impl Display) -> ExitCode {
     let _ = writeln!(io::stderr(), "chipfork: {problem}");
     ExitCode::FAILURE
 }

@@ -1,7 +1,8 @@
-//! Starting a runtime on each backend, and running a task on each of its chips.
+//! Running a task on the CPU backend, and listing the chips of the others.
 
 use std::time::Duration;
 
+use chipfork::backend::BuiltIn;
 use chipfork::{Builder, ChipInfo, Code, Cpu, Error, Result, Runtime};
 
 use super::{Check, Verdict, fix_for_shortage, size};
@@ -9,42 +10,59 @@ use super::{Check, Verdict, fix_for_shortage, size};
 const PATIENCE: Duration = Duration::from_secs(20);
 const SMALL_ARENA_BYTES: u64 = 16 << 20;
 
-struct Backend {
-    name: &'static str,
-    /// Asks for its chips.
-    configure: fn(Builder) -> Builder,
-    /// What its failure means for chipfork as a whole.
-    failure: Verdict,
-    /// For a failure that suggests no fix of its own.
-    fix: &'static str,
-}
-
-const BACKENDS: &[Backend] = &[Backend {
-    name: "cpu",
-    configure: |builder| builder.chips(Cpu, 1),
-    failure: Verdict::Error,
-    fix: "it needs no driver, so mend the other problems in this report",
-}];
-
-/// Returns a check for each backend, and all chips that work.
+/// Returns a check for each backend, and all chips that were found.
 pub(super) fn try_all() -> (Vec<Check>, Vec<ChipInfo>) {
-    let (checks, chips): (_, Vec<_>) = BACKENDS.iter().map(try_backend).unzip();
+    let examine = |backend: &BuiltIn| {
+        let name = format!("backend {backend}");
+        if *backend == BuiltIn::Cpu { try_cpu(&name) } else { list(&name, *backend) }
+    };
+    let (checks, chips): (_, Vec<_>) = BuiltIn::ALL.iter().map(examine).unzip();
     (checks, chips.concat())
 }
 
-fn try_backend(backend: &Backend) -> (Check, Vec<ChipInfo>) {
-    let name = format!("backend {}", backend.name);
-    let builder = || (backend.configure)(Runtime::builder().start_timeout(PATIENCE));
+fn builder() -> Builder {
+    Runtime::builder().start_timeout(PATIENCE)
+}
+
+fn fix_for<'a>(error: &'a Error, otherwise: &'a str) -> &'a str {
+    let facts = error.facts();
+    facts.fix.as_deref().or(fix_for_shortage(facts.errno)).unwrap_or(otherwise)
+}
+
+/// chipfork works without any driver, so an absent one is no problem, and a broken one a warning.
+fn list(name: &str, backend: BuiltIn) -> (Check, Vec<ChipInfo>) {
+    let describe =
+        |chip: &ChipInfo| format!("{} ({}, {})", chip.name, chip.identity, size(chip.memory));
+    let listed = builder().list_chips(backend);
+    let check = match &listed {
+        Ok(chips) if chips.is_empty() => Check::ok(name, "no chips"),
+        Ok(chips) => Check::ok(
+            name,
+            format!("lists {}", Vec::from_iter(chips.iter().map(describe)).join(", ")),
+        ),
+        Err(error) if error.code() == Code::NotSupported => {
+            Check::ok(name, format!("not available: {}", error.message()))
+        }
+        Err(error) => {
+            let fix =
+                fix_for(error, "mend or remove its driver; the other backends do not need it");
+            Check::ok(name, "cannot list its chips").problem(Verdict::Warning, error, fix)
+        }
+    };
+    (check, listed.unwrap_or_default())
+}
+
+fn try_cpu(name: &str) -> (Check, Vec<ChipInfo>) {
     let success = |chips: &[ChipInfo]| {
         let describe = |chip: &ChipInfo| format!("{} ({})", chip.identity, size(chip.memory));
         let chips: Vec<_> = chips.iter().map(describe).collect();
-        Check::ok(&name, format!("ran a task on {}", chips.join(", ")))
+        Check::ok(name, format!("ran a task on {}", chips.join(", ")))
     };
-    let by_default = match exercise(builder()) {
+    let by_default = match exercise(builder().chips(Cpu, 1)) {
         Ok(chips) => return (success(&chips), chips),
         Err(error) => error,
     };
-    match exercise(builder().arena_bytes(SMALL_ARENA_BYTES)) {
+    match exercise(builder().chips(Cpu, 1).arena_bytes(SMALL_ARENA_BYTES)) {
         Ok(chips) => {
             let consequence = format!(
                 "only with an arena of {}; the default gave {by_default}",
@@ -54,12 +72,9 @@ fn try_backend(backend: &Backend) -> (Check, Vec<ChipInfo>) {
             (success(&chips).problem(Verdict::Warning, consequence, fix), chips)
         }
         Err(error) => {
-            let facts = error.facts();
-            let fix = facts.fix.as_deref().or(fix_for_shortage(facts.errno)).unwrap_or(backend.fix);
-            (
-                Check::ok(&name, "cannot run a task").problem(backend.failure, &error, fix),
-                Vec::new(),
-            )
+            let fix =
+                fix_for(&error, "it needs no driver, so mend the other problems in this report");
+            (Check::ok(name, "cannot run a task").problem(Verdict::Error, &error, fix), Vec::new())
         }
     }
 }

@@ -17,7 +17,7 @@ pub struct Report {
     /// Whether no check found an error.
     pub works: bool,
     checks: Vec<Check>,
-    /// The chips that ran a task.
+    /// The CPU chip that ran a task, and the chips that the drivers list.
     chips: Vec<ChipInfo>,
 }
 
