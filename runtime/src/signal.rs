@@ -1,12 +1,14 @@
 //! Signals: the only way to make a task wait for something that comes after it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use chipfork_shm::wait_until;
 use chipfork_worker::protocol::{Op, SignalCell};
 
-use crate::engine::{Core, Job, SignalLease};
+use crate::engine::{Core, Job, SignalLease, after};
 use crate::kernel::foreign;
-use crate::{Result, Runtime, Stream, Task};
+use crate::{Code, Error, Result, Runtime, Stream, Task};
 
 /// A 64-bit word that streams and the application write and wait for. It takes no part in
 /// inferred order.
@@ -37,6 +39,25 @@ impl Signal {
     /// Writes `value` now, and releases the streams that wait for it or less.
     pub fn set(&self, value: u64) -> Result<()> {
         self.cell().map(|cell| cell.set(value))
+    }
+
+    /// Waits until its value is `value` or more, and returns that.
+    ///
+    /// # Errors
+    /// `DEADLINE_EXCEEDED` after `timeout`.
+    pub fn wait_timeout(&self, value: u64, timeout: Duration) -> Result<u64> {
+        let (cell, mut seen) = (self.cell()?, 0);
+        let reached = wait_until(cell.bell, value, after(timeout), || {
+            seen = cell.get();
+            seen >= value
+        });
+        if reached {
+            return Ok(seen);
+        }
+        Err(Error::new(
+            Code::DeadlineExceeded,
+            format!("the signal is {seen}, and did not reach {value} within {timeout:?}"),
+        ))
     }
 
     /// Its number in `core`, unless it is another runtime's.

@@ -50,7 +50,7 @@ pub fn create(name: &str, len: u64) -> io::Result<Option<Mapping>> {
     let conf = ShmemConf::new().os_id(name).size(len.max(1) as usize);
     let mut object = beside_stdio(|| conf.create()).map_err(cause)?;
     object.set_owner(false);
-    let reserved = reserve(name, len).and_then(|()| keep_mapping(&object, len));
+    let reserved = reserve(name, len).and_then(|()| keep_mapping(&object, name, len));
     reserved.inspect_err(|_| unlink(name))
 }
 
@@ -84,7 +84,7 @@ pub fn open(name: &str, len: u64) -> io::Result<Option<Mapping>> {
         object => object?,
     };
     check_len(object.len() as u64, len)?;
-    keep_mapping(&object, len)
+    keep_mapping(&object, name, len)
 }
 
 /// Opens an object without mapping it.
@@ -107,9 +107,11 @@ fn check_len(actual: u64, needed: u64) -> io::Result<()> {
 }
 
 /// `Shmem` holds a descriptor for as long as it lives. A mapping of our own needs none.
-fn keep_mapping(object: &Shmem, len: u64) -> io::Result<Option<Mapping>> {
+fn keep_mapping(object: &Shmem, name: &str, len: u64) -> io::Result<Option<Mapping>> {
     // SAFETY: `object` is a live shared mapping of at least `len` bytes.
-    (len > 0).then(|| unsafe { Mapping::duplicate(object.as_ptr(), len as usize) }).transpose()
+    let duplicate = (len > 0).then(|| unsafe { Mapping::duplicate(object.as_ptr(), len as usize) });
+    // Valgrind cannot duplicate a mapping.
+    duplicate.transpose().or_else(|_| map_file(open_file(name)?, len))
 }
 
 fn cause(error: ShmemError) -> io::Error {

@@ -96,6 +96,13 @@ impl Faults {
 
     #[inline]
     pub(crate) fn reach(&self, point: &KillPoint) {
+        if self.any.load(Ordering::Relaxed) {
+            self.die_if_armed(point);
+        }
+    }
+
+    #[cold]
+    fn die_if_armed(&self, point: &KillPoint) {
         let is_fatal = |arming: &Arming| matches!(arming, Arming::Kill(other) if other == point);
         if self.look(|armed| armed.iter().any(is_fatal).then_some(())).is_some() {
             let _ = rustix::process::kill_process(

@@ -49,12 +49,16 @@ impl Registry {
     /// Charges a replacement for the windows that its predecessors made.
     pub(crate) fn inherit_windows(&mut self, worker: &Worker) {
         for (buffer, entry) in worker.plane.live_buffers() {
-            if entry.backing == Backing::VmmWindow
-                && entry.owner == worker.info.rank
-                && !entry.borrowed
-            {
-                self.charge(buffer, entry.len);
-            }
+            self.charge_window(worker, buffer, &entry);
+        }
+    }
+
+    /// Sets the charge for an own window from the table: its growth may have been a predecessor's.
+    fn charge_window(&mut self, worker: &Worker, buffer: BufferId, entry: &BufferEntry) {
+        if entry.backing == Backing::VmmWindow && entry.owner == worker.info.rank && !entry.borrowed
+        {
+            self.charged -= self.charges.insert(buffer, entry.len).unwrap_or(0);
+            self.charged += entry.len;
         }
     }
 
@@ -103,7 +107,9 @@ impl Registry {
                 (Some(grant), Some(Import::Window(window))) => window.regrant(grant).is_ok(),
                 (grant, _) => grant.is_some(),
             };
-        if entry.is_none() {
+        if let Some(entry) = &entry {
+            self.charge_window(worker, buffer, entry);
+        } else {
             self.charged -= self.charges.remove(&buffer).unwrap_or(0);
             self.registrations.remove(&buffer);
         }

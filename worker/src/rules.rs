@@ -4,7 +4,7 @@
 use smallvec::SmallVec;
 
 use crate::protocol::{BufferEntry, Plane};
-use crate::{Arg, Backing, Code, ElementType, Endpoint, Error, Grant, Result, WorkerId};
+use crate::{Arg, Backing, BufferId, Code, ElementType, Endpoint, Error, Grant, Result, WorkerId};
 
 /// Why an endpoint cannot reach a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,16 +49,26 @@ enum Breach {
 }
 
 /// Checks one argument, and returns its buffer's entry.
-#[inline]
+#[inline(always)]
 pub fn check_arg(plane: &Plane, endpoint: Endpoint, arg: &Arg) -> Result<BufferEntry> {
     let Some(entry) = plane.buffers.get(arg.buffer).filter(|_| arg.buffer.runtime == plane.runtime)
     else {
-        return Err(unknown(plane, arg));
+        return Err(unknown(plane, arg.buffer));
     };
-    match first_breach(plane, endpoint, arg, &entry) {
-        None => Ok(entry),
-        Some(breach) => Err(refusal(breach, endpoint, arg, &entry)),
-    }
+    check_entry(plane, endpoint, arg, &entry).map(|()| entry)
+}
+
+/// Checks one argument against its buffer's `entry`.
+#[inline(always)]
+pub fn check_entry(
+    plane: &Plane,
+    endpoint: Endpoint,
+    arg: &Arg,
+    entry: &BufferEntry,
+) -> Result<()> {
+    // By value, so that on the way without a breach both can stay in registers.
+    first_breach(plane, endpoint, arg, entry)
+        .map_or(Ok(()), |breach| Err(refusal(breach, endpoint, *arg, *entry)))
 }
 
 /// Whether the buffer's memory died with the worker that allocated it.
@@ -75,7 +85,7 @@ pub fn can_see_as(actual: ElementType, seen: ElementType) -> bool {
     actual == seen || actual == ElementType::U8 || seen == ElementType::U8
 }
 
-#[inline]
+#[inline(always)]
 fn first_breach(
     plane: &Plane,
     endpoint: Endpoint,
@@ -103,8 +113,7 @@ fn first_breach(
 }
 
 #[cold]
-fn unknown(plane: &Plane, arg: &Arg) -> Error {
-    let buffer = arg.buffer;
+fn unknown(plane: &Plane, buffer: BufferId) -> Error {
     let error = if buffer.runtime == plane.runtime {
         Error::new(
             Code::StaleHandle,
@@ -120,8 +129,8 @@ fn unknown(plane: &Plane, arg: &Arg) -> Error {
 }
 
 #[cold]
-fn refusal(breach: Breach, endpoint: Endpoint, arg: &Arg, entry: &BufferEntry) -> Error {
-    let Arg { buffer, offset, len, element, .. } = *arg;
+fn refusal(breach: Breach, endpoint: Endpoint, arg: Arg, entry: BufferEntry) -> Error {
+    let Arg { buffer, offset, len, element, .. } = arg;
     let (backing, owner) = (entry.backing, entry.owner);
     let subject = match entry.owning_chip() {
         Some(owner) => format!("{buffer} ({backing} of chip {owner})"),

@@ -5,7 +5,7 @@ use crate::backend::{Region, Span};
 use crate::process::Worker;
 use crate::protocol::{BufferEntry, Command};
 use crate::rules::{at_argument, check_aliasing, check_arg};
-use crate::{Access, Arg, Backing, Code, ElementType, Endpoint, Error, Result};
+use crate::{Access, Arg, Backing, BufferId, Code, ElementType, Endpoint, Error, Result};
 
 /// An argument that has passed every rule. Its memory stays in place until the task has finished,
 /// and until then nobody else writes it, nor reads it if this task may write it.
@@ -71,46 +71,40 @@ impl Validator {
         }
         self.args.clear();
         self.checked.clear();
+        self.args.extend(command.args());
         for (position, arg) in command.args().enumerate() {
-            let checked = self.check(worker, &arg).map_err(|error| at_argument(error, position))?;
-            self.args.push(arg);
-            self.checked.push(checked);
+            self.check(worker, &arg).map_err(|error| at_argument(error, position))?;
         }
         self.args.extend(command.foreign_args());
         check_aliasing(&self.args, self.checked.len())?;
         Ok(&self.checked)
     }
 
-    #[inline]
-    fn check(&mut self, worker: &Worker, arg: &Arg) -> Result<Checked> {
+    #[inline(always)]
+    fn check(&mut self, worker: &Worker, arg: &Arg) -> Result<()> {
         let entry = check_arg(&worker.plane, Endpoint::Worker(worker.info.id), arg)?;
-        let region = match entry.backing {
-            Backing::ForkShm => Region::of_host(entry.address as usize),
-            _ => self.import(worker, arg, &entry)?,
+        let key = (arg.buffer.generation, entry.revision);
+        let region = match self.cache.get(arg.buffer.slot as usize) {
+            _ if entry.backing == Backing::ForkShm => Region::of_host(entry.address as usize),
+            Some(cached) if (cached.generation, cached.revision) == key => cached.region,
+            _ => self.import(worker, arg.buffer, entry)?,
         };
-        Ok(Checked {
+        self.checked.push(Checked {
             span: Span { region, offset: arg.offset, len: arg.len },
             element: arg.element,
             access: arg.access,
             on_peer: entry.owning_chip().is_some_and(|owner| owner != worker.info.rank),
-        })
+        });
+        Ok(())
     }
 
-    #[inline]
-    fn import(&mut self, worker: &Worker, arg: &Arg, entry: &BufferEntry) -> Result<Region> {
-        let (slot, generation) = (arg.buffer.slot as usize, arg.buffer.generation);
-        match self.cache.get(slot) {
-            Some(cached)
-                if (cached.generation, cached.revision) == (generation, entry.revision) =>
-            {
-                Ok(cached.region)
-            }
-            _ => {
-                let region = worker.registry()?.import(worker, arg.buffer, entry)?;
-                self.cache.resize(self.cache.len().max(slot + 1), Cached::default());
-                self.cache[slot] = Cached { generation, revision: entry.revision, region };
-                Ok(region)
-            }
-        }
+    #[cold]
+    fn import(&mut self, worker: &Worker, buffer: BufferId, entry: BufferEntry) -> Result<Region> {
+        let (slot, region) =
+            (buffer.slot as usize, worker.registry()?.import(worker, buffer, &entry)?);
+        self.cache.resize(self.cache.len().max(slot + 1), Cached::default());
+        self.cache[slot] =
+            Cached { generation: buffer.generation, revision: entry.revision, region };
+        Ok(region)
     }
 }

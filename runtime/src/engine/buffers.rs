@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use chipfork_shm::{Arena, Block, Mapping, named};
 use chipfork_worker::protocol::{BufferEntry, Header, MAX_BUFFERS, TaskId};
-use chipfork_worker::rules::{check_arg, is_lost};
+use chipfork_worker::rules::{check_arg, check_entry, is_lost};
 use chipfork_worker::{Arg, Backing, BufferId, Code, ElementType, Endpoint, Error, Result};
 use smallvec::SmallVec;
 
@@ -104,11 +104,14 @@ impl Buffers {
 impl Scheduler {
     /// The rules, and that the application has not let go of the buffer.
     #[inline]
-    pub(crate) fn check(&mut self, endpoint: Endpoint, arg: &Arg) -> Result<BufferEntry> {
-        let entry = check_arg(&self.plane, endpoint, arg)?;
+    pub(crate) fn check(&mut self, endpoint: Endpoint, arg: &Arg) -> Result<()> {
         match self.buffers.get(arg.buffer) {
-            Some(buffer) if buffer.has_handle || buffer.bindings > 0 => Ok(entry),
-            _ => Err(dropped(arg.buffer)),
+            Some(buffer) if buffer.has_handle || buffer.bindings > 0 => {
+                check_entry(&self.plane, endpoint, arg, &buffer.entry)
+            }
+            _ => Err(check_arg(&self.plane, endpoint, arg)
+                .err()
+                .unwrap_or_else(|| dropped(arg.buffer))),
         }
     }
 
@@ -119,12 +122,18 @@ impl Scheduler {
         }
     }
 
-    /// Changes the entry of a buffer that has a handle.
-    pub(crate) fn update(&mut self, id: BufferId, change: impl FnOnce(&mut BufferEntry)) {
+    /// Changes the entry of a buffer that has a handle, and tells the `worker` whom that concerns.
+    pub(crate) fn update(
+        &mut self,
+        id: BufferId,
+        worker: usize,
+        change: impl FnOnce(&mut BufferEntry),
+    ) {
         let entry = &mut self.buffers.at(id.slot).entry;
         change(entry);
         entry.revision += 1;
         self.plane.buffers.write(id, entry);
+        self.refresh(worker, id, None);
     }
 
     /// Every buffer that still has its memory.
@@ -220,6 +229,8 @@ pub(crate) struct Allocation {
     pub(crate) backing: Backing,
     pub(crate) element: ElementType,
     pub(crate) owner: Option<usize>,
+    /// Of the owner's worker, when the buffer was made.
+    pub(crate) incarnation: u32,
     /// Where a host backing lies in the application.
     pub(crate) address: usize,
     /// A named object's name.
@@ -271,6 +282,7 @@ impl Allocation {
             backing: entry.backing,
             element: entry.element,
             owner,
+            incarnation: entry.incarnation,
             address: entry.address as usize,
             name: None,
         })

@@ -82,11 +82,13 @@ pub(super) struct Tracker {
 
 impl Tracker {
     /// Calls `visit` for each segment that overlaps `range`, which is not empty.
-    #[inline]
+    #[inline(always)]
     fn each(&mut self, range: &Range<u64>, mut visit: impl FnMut(&mut Segment)) {
-        if self.rest.is_empty() {
-            return visit(&mut self.first);
-        }
+        if self.rest.is_empty() { visit(&mut self.first) } else { self.each_of_many(range, visit) }
+    }
+
+    #[inline(never)]
+    fn each_of_many(&mut self, range: &Range<u64>, mut visit: impl FnMut(&mut Segment)) {
         for (start, segment) in self.rest.range_mut(..range.end).rev() {
             visit(segment);
             if *start <= range.start {

@@ -197,8 +197,7 @@ impl Locked<'_> {
             }
             self = self.await_retired(uses, None)?;
         }
-        self.update(window, |entry| entry.set_grant(peer, grant));
-        self.refresh(worker, window, None);
+        self.update(window, worker, |entry| entry.set_grant(peer, grant));
         Ok(())
     }
 }

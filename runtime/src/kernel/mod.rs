@@ -51,7 +51,8 @@ impl<P, R> Kernel<P, R> {
     }
 
     /// The same kernel, for arguments that are known only at run time. Its worker checks them
-    /// against its signature.
+    /// against its signature. Numbers are passed and returned as their little-endian bytes, in
+    /// order; how other values are encoded may change.
     #[inline]
     pub fn dynamic(&self) -> DynamicKernel {
         self.dynamic

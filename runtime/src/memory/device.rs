@@ -33,6 +33,13 @@ impl Chip {
             BufferEntry { owner: self.index(), ..entry_for::<T>(Backing::DeviceMalloc, len)? };
         let allocation = Allocation::new(&self.core, entry)?;
         self.serve::<()>(&Service::Allocate { buffer: allocation.id, len: entry.len })?;
+        if self.core.plane.worker(self.number).incarnation != allocation.incarnation {
+            let error = Error::new(
+                Code::WorkerDied,
+                format!("{} died during an allocation; allocate again", self.id()),
+            );
+            return Err(error.with(|facts| facts.worker = Some(self.id())));
+        }
         Ok(Buffer::new(allocation, len))
     }
 
@@ -177,7 +184,7 @@ impl<T: Pod> Window<T> {
 
     pub(super) fn extend(&mut self, len: usize, backed: u64) -> Result<()> {
         let bytes = bytes_of::<T>(len)?;
-        self.owner.core.lock()?.update(self.id(), |entry| entry.len = bytes);
+        self.owner.core.lock()?.update(self.id(), self.owner.number, |entry| entry.len = bytes);
         (self.buffer.len, self.backed) = (len, backed);
         Ok(())
     }

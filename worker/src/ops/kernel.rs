@@ -49,7 +49,7 @@ impl Kernels {
             Loaded::Inherited(index) => &task.worker.inherited[*index],
         };
         self.loans.clear();
-        self.loans.resize(task.args.len(), Cell::new(Loan::None));
+        self.loans.extend(task.args.iter().map(|_| Cell::new(Loan::None)));
         let context = Context::new(task, queue, &self.loans, &mut *self.state);
         let result =
             catch_panic(|| kernel(&context, reply)).and_then(|()| codec::check_size(reply.len()));
@@ -117,9 +117,9 @@ pub(crate) fn install_panic_hook() {
 /// Runs the application's `code`. A panic becomes `KERNEL_FAILED`.
 #[inline]
 pub(crate) fn catch_panic<T>(code: impl FnOnce() -> Result<T>) -> Result<T> {
-    CATCHING.set(true);
+    CATCHING.with(|catching| catching.set(true));
     let result = panic::catch_unwind(AssertUnwindSafe(code));
-    CATCHING.set(false);
+    CATCHING.with(|catching| catching.set(false));
     result.unwrap_or_else(|payload| Err(panicked(&*payload)))
 }
 

@@ -319,12 +319,13 @@ impl<'a> Command<'a> {
         let Some(&(op, _)) = op.filter(|_| shape.words() == words.len()) else {
             return Err(Error::malformed("command: its header does not describe it"));
         };
-        let mut rest = &words[shape.header..];
-        let [args, payload, bound, tasks, foreign, waits] = shape.sections.map(|len| {
-            let section;
-            (section, rest) = rest.split_at(len);
-            section
-        });
+        let (rest, [args, payload, bound, tasks, foreign, _]) =
+            (&words[shape.header..], shape.sections);
+        let (args, rest) = rest.split_at(args);
+        let (payload, rest) = rest.split_at(payload);
+        let (bound, rest) = rest.split_at(bound);
+        let (tasks, rest) = rest.split_at(tasks);
+        let (foreign, waits) = rest.split_at(foreign);
         let (args, rank) = (args.as_chunks().0, shape.group.map(|group| usize::from(group as u16)));
         if args.len() > MAX_ARGS
             || bound.len() > args.len()

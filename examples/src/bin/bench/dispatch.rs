@@ -10,12 +10,14 @@ use crate::measure::{Result, Row, each_step, median, nanoseconds, per_step};
 
 const SPINNING: &str = "two bare processes spinning";
 
+type ThreeBuffers = (Read<f32>, Read<f32>, ReadWrite<f32>);
+
 fn nothing(_: &[f32], _: &[f32], _: &mut [f32]) {}
 
 /// A runtime, and a kernel that does nothing with three buffers.
 struct Fixture {
     runtime: Runtime,
-    kernel: Kernel<(Read<f32>, Read<f32>, ReadWrite<f32>), ()>,
+    kernel: Kernel<ThreeBuffers, ()>,
     inputs: (Buffer<f32>, Buffer<f32>),
     /// One in each chip's memory.
     outputs: Vec<Buffer<f32>>,
