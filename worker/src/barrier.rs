@@ -31,6 +31,10 @@ impl Barriers {
 
     fn meet(&self, task: &Running<'_>) -> Result<()> {
         task.worker.faults.reach(&KillPoint::Barrier);
+        // Only group tasks may write a slot's arrivals: an earlier one's peers may still read them.
+        if task.command.rank.is_none() {
+            return Ok(());
+        }
         let count = self.entered.get() + 1;
         self.entered.set(count);
         task.stream.arrive(task.number, count);

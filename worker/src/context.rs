@@ -12,7 +12,7 @@ use crate::executor::Running;
 use crate::fault::KillPoint;
 use crate::protocol::{Offer, binding_key};
 use crate::rules::at_argument;
-use crate::{Access, Arg, Code, ElementType, Error, Result, WorkerId};
+use crate::{Access, Arg, BufferId, Code, ElementType, Error, Result, WorkerId};
 
 /// A kernel in the dynamic form. It appends its reply to the vector.
 pub type KernelFn = Box<dyn Fn(&Context<'_>, &mut Vec<u8>) -> Result<()> + Send + Sync>;
@@ -194,6 +194,14 @@ impl<'a> Context<'a> {
     pub fn bound_span(&self, name: &str) -> Result<(Arg, Span)> {
         let position = self.bound_position(name)?;
         Ok((self.task.command.arg(position), self.task.device_span(position)?))
+    }
+
+    /// Keeps one of this task's buffers mapped in this worker until the result is dropped, even after
+    /// it is freed: for a language whose references can outlive a call. It orders nothing.
+    ///
+    /// The memory is then given back with the worker's next allocation or free.
+    pub fn keep_mapped(&self, buffer: BufferId) -> Result<impl Send + Sync + use<>> {
+        Ok(self.task.worker.registry()?.keep(buffer))
     }
 
     /// The driver's handle for this stream: a `CUstream`, `hipStream_t` or `cl_command_queue`. The

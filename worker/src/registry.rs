@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
 use chipfork_shm::{Mapping, named, page_size};
 use rustc_hash::FxHashMap;
@@ -39,6 +40,9 @@ pub(crate) struct Registry {
     imports: FxHashMap<BufferId, Import>,
     /// What kernels have offered, and the application has not claimed.
     offers: FxHashMap<u64, (Offer, Box<dyn Memory>)>,
+    /// What kernels have asked to keep in place, and the imports that are left only for that.
+    keepers: FxHashMap<BufferId, Arc<()>>,
+    lingering: Vec<(Arc<()>, Import)>,
     import_count: u64,
     /// The bytes that each of this chip's own buffers takes of its memory.
     charges: FxHashMap<BufferId, u64>,
@@ -99,8 +103,7 @@ impl Registry {
     }
 
     /// Drops what this worker holds of a buffer that was freed or revoked, or follows a new grant.
-    /// Returns what to drop.
-    pub(crate) fn refresh(&mut self, worker: &Worker, buffer: BufferId) -> Option<Import> {
+    pub(crate) fn refresh(&mut self, worker: &Worker, buffer: BufferId) {
         let entry = worker.plane.buffers.get(buffer);
         let kept =
             match (entry.and_then(|entry| grant(worker, &entry)), self.imports.get_mut(&buffer)) {
@@ -113,7 +116,20 @@ impl Registry {
             self.charged -= self.charges.remove(&buffer).unwrap_or(0);
             self.registrations.remove(&buffer);
         }
-        if kept { None } else { self.imports.remove(&buffer) }
+        if !kept && let Some(import) = self.imports.remove(&buffer) {
+            self.lingering.push((self.keepers.remove(&buffer).unwrap_or_default(), import));
+        }
+    }
+
+    /// Keeps the buffer's import, if it has one, until the result is dropped.
+    pub(crate) fn keep(&mut self, buffer: BufferId) -> Option<Arc<()>> {
+        self.imports.contains_key(&buffer).then(|| self.keepers.entry(buffer).or_default().clone())
+    }
+
+    /// The imports that nothing needs any more, for the caller to drop.
+    pub(crate) fn sweep(&mut self) -> Vec<Import> {
+        let unkept = self.lingering.extract_if(.., |(keeper, _)| Arc::get_mut(keeper).is_some());
+        unkept.map(|(_, import)| import).collect()
     }
 
     /// The chip's address for a host buffer of `len` bytes at `address`; registered now if need be.

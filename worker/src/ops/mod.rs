@@ -86,15 +86,15 @@ fn serve(worker: &Worker, request: Service, reply: &mut Vec<u8>) -> Result<()> {
         }
         Service::Claim { buffer, offer } => registry.claim(buffer, offer)?,
         Service::Refresh(buffers) => {
-            let released: Vec<_> =
-                buffers.into_iter().map(|buffer| registry.refresh(worker, buffer)).collect();
-            // A release callback is the application's code, and may wait for a kernel that wants this lock.
-            drop(registry);
-            released.into_iter().for_each(kernel::release);
+            buffers.into_iter().for_each(|buffer| registry.refresh(worker, buffer))
         }
         Service::Memory => codec::encode_into(&registry.memory(worker)?, reply)?,
         Service::Resources => codec::encode_into(&registry.resources(), reply)?,
         Service::Arm(arming) => worker.faults.arm(arming),
     }
+    let released = registry.sweep();
+    // A release callback is the application's code, and may wait for a kernel that wants this lock.
+    drop(registry);
+    released.into_iter().for_each(kernel::release);
     Ok(())
 }
