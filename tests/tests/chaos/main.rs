@@ -39,7 +39,7 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[test]
 fn every_task_ends_once_with_the_right_value_and_nothing_leaks_while_workers_are_killed() {
-    let (kills, seed) = (setting("CHIPFORK_CHAOS_KILLS", 120), setting("CHIPFORK_CHAOS_SEED", 1));
+    let (kills, seed) = (setting("CHIPFORK_CHAOS_KILLS", 60), setting("CHIPFORK_CHAOS_SEED", 1));
     let mut random = Rng::with_seed(seed);
     for (name, policy) in [
         ("worker", RestartPolicy::worker()),

@@ -108,7 +108,8 @@ impl Model {
                 Err(error) => {
                     let never_started = error.facts().started == Some(false);
                     assert!(!never_started || runs != Some(1), "it did start: {error}");
-                    *excuse(plan, error, some_rank_had_to_fail, tally) += 1;
+                    let count = excuse(plan, error, some_rank_had_to_fail, tally);
+                    *count.unwrap_or_else(|| panic!("nothing explains {error}, in {ranks:?}")) += 1;
                 }
             }
             if let Some(Span { buffer, range, .. }) = &plan.output {
@@ -123,10 +124,15 @@ impl Model {
 }
 
 /// The count that `error` belongs to, provided that the task had a reason to fail in this way.
-fn excuse<'a>(plan: &Plan, error: &Error, had_to: bool, tally: &'a mut Tally) -> &'a mut u64 {
+fn excuse<'a>(
+    plan: &Plan,
+    error: &Error,
+    had_to: bool,
+    tally: &'a mut Tally,
+) -> Option<&'a mut u64> {
     let is_private = |span: &Span| span.backing == Backing::DeviceMalloc;
     let is_first_cause = |cause: &Error| is_death(cause) || cause.code() == Code::BackingLost;
-    match (error.code(), error.facts().started) {
+    Some(match (error.code(), error.facts().started) {
         (_, Some(true)) if is_death(error) => &mut tally.died_running,
         (_, Some(false)) if is_death(error) => &mut tally.died_queued,
         (Code::UpstreamFailed, _) if had_to && error.cause().is_some_and(is_first_cause) => {
@@ -135,6 +141,6 @@ fn excuse<'a>(plan: &Plan, error: &Error, had_to: bool, tally: &'a mut Tally) ->
         (Code::BackingLost, _) if plan.inputs.iter().chain(&plan.output).any(is_private) => {
             &mut tally.backing_lost
         }
-        _ => panic!("nothing explains {error}: {plan:?}"),
-    }
+        _ => return None,
+    })
 }

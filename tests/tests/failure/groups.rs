@@ -5,8 +5,8 @@ use chipfork_tests::{Gate, GateKey, PATIENCE, Rig, assert_says, eventually, fail
 
 use crate::deadlines::overrun;
 use crate::support::{
-    AGES, BRIEF, cut_short, first_cause, freeze, outcome, repeat, rig_with, segfault, serving,
-    touch,
+    AGES, BRIEF, all_threads_are, cut_short, first_cause, freeze, outcome, repeat, rig_with,
+    segfault, serving, touch,
 };
 
 fn meet(context: &Context<'_>, arrivals: GateKey) -> Result<()> {
@@ -193,4 +193,22 @@ fn cancelling_a_group_frees_the_ranks_that_wait_at_its_barrier() {
     gate.open();
     rig.sync().unwrap();
     assert_eq!(arrivals.arrivals(), 1);
+}
+
+#[test]
+fn a_slow_rank_is_not_failed_by_a_barrier_in_its_peers_next_lone_task() {
+    let rig = rig_with(0, 2, |rig| rig.ring_slots(1));
+    let [slow, quick] = rig.chips() else { unreachable!() };
+    let (meet, arrivals) = (rig.kernel(meet).unwrap(), Gate::new(&rig));
+    let pid = freeze(quick);
+    let task = rig.group(0..2).unwrap().submit(&meet, [(arrivals.key(),); 2]).unwrap();
+    arrivals.await_arrivals(1);
+    eventually("rank 0 sleeps at the barrier", || all_threads_are(slow.pid().unwrap(), 'S'));
+    let slow_pid = freeze(slow);
+    process::signal(pid, process::Signal::CONT);
+
+    // It takes over rank 1's slot before rank 0 has seen that rank 1 was there.
+    outcome(&quick.submit(&meet, (arrivals.key(),)).unwrap()).unwrap();
+    process::signal(slow_pid, process::Signal::CONT);
+    task.wait_timeout(PATIENCE).unwrap();
 }
