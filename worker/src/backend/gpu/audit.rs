@@ -100,8 +100,8 @@ fn in_cpp(rust: &str) -> String {
 #[test]
 fn the_headers_agree_with_the_tables() {
     let Some(subject) = subject() else { return };
-    let mut lines = subject.headers.map(|header| format!("#include <{header}>")).to_vec();
-    lines.push("#include \"same-abi.hpp\"".into());
+    let headers = ["same-abi.hpp"].iter().chain(&subject.headers);
+    let mut lines: Vec<_> = headers.map(|header| format!("#include <{header}>")).collect();
     let mut claims = Vec::new();
     let layouts: Vec<_> = abi::LAYOUTS.iter().chain(subject.layouts).collect();
     for Layout { name, theirs, size, alignment, fields } in &layouts {
@@ -121,7 +121,7 @@ fn the_headers_agree_with_the_tables() {
     let compiler = subject.vendor.kernels.symbols.signatures();
     for Signature { symbol, types } in subject.driver.iter().chain(&compiler) {
         // A symbol that the header redirects is an older function of the same name.
-        lines.push(format!("#ifdef {symbol}\n#error the header redirects {symbol}\n#endif"));
+        claims.push(format!("EXPANDED({symbol}) == \"{symbol}\""));
         let types: Vec<_> = types.iter().map(|name| in_cpp(name)).collect();
         claims.push(format!(
             "same_abi<decltype({symbol}), {}({})>",
@@ -203,6 +203,8 @@ fn the_compiler_takes_options_and_returns_its_log() {
 
     let program = program.option("-DVALUE=1");
     compiler.compile(&program, architecture).unwrap();
+    let virtual_only = compiler.compile(&program, "compute_75");
+    assert_eq!(virtual_only.unwrap_err().code(), Code::KernelCompileFailed);
     let flag = subject.vendor.kernels.architecture_options[0];
     compiler.compile(&program.option(format!("{flag}={architecture}")), "unknown").unwrap();
 }
