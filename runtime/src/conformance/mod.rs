@@ -30,7 +30,8 @@ pub fn run<B: Backend + Clone>(backend: B, chips: usize, builder: impl Fn() -> B
 /// command. The suite chooses workers, streams, memory and restart policy itself.
 ///
 /// A check fails if it takes longer than `timeout` on a chip. Its workers are then killed, and the
-/// next check gets new ones. A missing driver, a crash or a panic is a failed check too.
+/// next check gets new ones. After three such hangs the rest is skipped. A missing driver, a crash
+/// or a panic is a failed check too. Listing and opening chips have [`Builder::start_timeout`].
 pub fn run_within<B: Backend + Clone>(
     backend: B,
     chips: usize,

@@ -1,0 +1,14 @@
+//! The conformance suite, and the runtime's side of the backend trait.
+
+mod discovery;
+mod flawed;
+mod host_memory;
+mod in_flight;
+mod interrupts;
+mod kernels;
+mod offers;
+mod puppet;
+mod suite;
+#[allow(dead_code)]
+#[path = "../../../examples/examples/custom_backend.rs"]
+mod toy;
