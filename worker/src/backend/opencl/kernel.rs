@@ -31,7 +31,7 @@ impl Loaded {
         let kernel = match Kernel::create(&built, &entry) {
             Err(cause @ ClError(CL_INVALID_KERNEL_NAME)) => {
                 let action = format!("find `{entry}` among the kernels {:?}", names(&built));
-                return Err(refusal(Code::InvalidProgram, action, cause));
+                return Err(refusal(Code::KernelCompileFailed, action, cause));
             }
             other => other.or_cannot("create a kernel")?,
         };
@@ -97,7 +97,7 @@ fn build(context: &Context, program: &Program) -> Result<Built> {
     };
     // To a driver, a length of 0 means that the text ends with a NUL.
     if program.code.is_empty() {
-        return Err(Error::new(Code::InvalidProgram, "the program is empty"));
+        return Err(Error::new(Code::KernelCompileFailed, "the program is empty"));
     }
     let mut options = program.options.clone();
     let created = if program.is_source {
