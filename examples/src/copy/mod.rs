@@ -13,7 +13,6 @@ mod destination;
 mod draft;
 mod error;
 mod pipeline;
-mod size_limit;
 
 use std::fs::{self, File, Metadata};
 use std::io::Seek;
@@ -27,7 +26,6 @@ pub use draft::discard_drafts;
 use error::Action;
 pub use error::CopyError;
 use pipeline::Endpoint;
-pub use size_limit::survive_size_limit;
 
 /// The bytes in one read or write, where the caller has no preference.
 pub const DEFAULT_CHUNK: usize = 1 << 20;
@@ -36,12 +34,7 @@ pub const MAX_CHUNK: usize = 1 << 30;
 
 /// The smallest runtime that can copy: one chip with two streams.
 pub fn runtime() -> Builder {
-    Runtime::builder()
-        .chips(Cpu, 1)
-        .streams_per_chip(2)
-        .ring_slots(16)
-        .arena_bytes(64 << 10)
-        .init(|_, ()| survive_size_limit(), ())
+    Runtime::builder().chips(Cpu, 1).streams_per_chip(2).ring_slots(16).arena_bytes(64 << 10)
 }
 
 /// A copy that is ready to run. The destination stays as it is until all of the copy is written.

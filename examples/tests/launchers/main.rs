@@ -33,8 +33,20 @@ fn fails(command: &mut Command, words: &[&str]) {
     }
 }
 
+/// The environment for two PoCL devices, in place and staged; none if the test must be skipped.
+fn pocl_environments() -> Vec<[(&'static str, &'static str); 3]> {
+    const POCL: &str = "/etc/OpenCL/vendors/pocl.icd";
+    if !std::path::Path::new(POCL).exists() {
+        assert!(std::env::var_os("CI").is_none(), "CI must install pocl-opencl-icd");
+        say_skipped("install pocl-opencl-icd to run it on OpenCL");
+        return Vec::new();
+    }
+    let (vendor, devices) = (("OCL_ICD_VENDORS", POCL), ("POCL_DEVICES", "pthread pthread"));
+    ["0", "1"].map(|staged| [vendor, devices, ("CHIPFORK_OPENCL_STAGED", staged)]).into()
+}
+
 /// Not `eprintln!`, whose output the test runner would hide.
 fn say_skipped(why: &str) {
     let test = std::thread::current();
-    writeln!(io::stderr(), "skipped {}: {why}", test.name().unwrap_or("a test")).unwrap();
+    let _ = writeln!(io::stderr(), "skipped {}: {why}", test.name().unwrap_or("a test"));
 }

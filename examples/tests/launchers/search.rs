@@ -6,7 +6,7 @@ use std::{env, io};
 use serde::Deserialize;
 use tempfile::NamedTempFile;
 
-use crate::{fails, say_skipped, succeeds};
+use crate::{fails, pocl_environments, say_skipped, succeeds};
 
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -70,7 +70,7 @@ fn answer<const COLUMNS: usize>(rows: &[[f32; COLUMNS]], options: &str) -> Answe
 }
 
 #[test]
-fn distilgpt2_matches_numpy_on_one_two_and_three_chips() {
+fn distilgpt2_matches_numpy_on_one_two_and_three_chips_and_on_opencl() {
     #[derive(Deserialize)]
     struct Case {
         row: usize,
@@ -89,11 +89,42 @@ fn distilgpt2_matches_numpy_on_one_two_and_three_chips() {
     };
     let reference: Reference =
         serde_json::from_slice(&fs::read(data("distilgpt2-search.json")).unwrap()).unwrap();
+    let environments = pocl_environments();
     for Case { row, rows, scores } in reference.cases {
         for chips in 1..=3 {
             let options = format!("--tensor transformer.wte.weight --row {row} --chips {chips}");
             Answer::of(search(&options).arg(&model)).assert_is(&rows, &scores, 1e-4);
         }
+        for environment in &environments {
+            let options = format!("--tensor transformer.wte.weight --row {row} --backend opencl");
+            let answer = Answer::of(search(&options).arg(&model).envs(*environment));
+            answer.assert_is(&rows, &scores, 1e-4);
+        }
+    }
+}
+
+#[test]
+fn on_opencl_it_checks_itself_and_copes_with_extreme_rows() {
+    for environment in pocl_environments() {
+        let opencl = |options: &str| {
+            let mut command = search(options);
+            command.args(["--backend", "opencl"]).envs(environment);
+            command
+        };
+        let text = succeeds(opencl("--top 20000").env("POCL_DEVICES", "pthread"));
+        assert!(text.contains("same answer") && text.contains("a host endpoint"), "{text}");
+
+        let [file, _] = saved(&[[f32::MAX, f32::MAX], [1e-45, 0.0], [-f32::MAX, 0.0], [0.0, 0.0]]);
+        let half = 0.5f64.sqrt();
+        let answer = Answer::of(opencl("").arg(file.path()));
+        answer.assert_is(&[0, 1, 3, 2], &[1.0, half, 0.0, -half], 1e-6);
+        let [one_row, _] = saved(&[[0.0, 0.0]]);
+        Answer::of(opencl("").arg(one_row.path())).assert_is(&[0], &[0.0], 0.0);
+        for bad in [f32::NAN, f32::INFINITY] {
+            let [file, _] = saved(&[[1.0, 0.0], [0.0, bad]]);
+            fails(opencl("").arg(file.path()), &["row 1 ", "NaN or an infinity"]);
+        }
+        fails(&mut opencl("--chips 3"), &["no OpenCL device 2"]);
     }
 }
 
@@ -191,6 +222,7 @@ fn bad_options_are_refused_with_their_cause() {
     for (options, words) in [
         ("--chips 0", ["--chips", "1..=64"]),
         ("--chips 65", ["--chips", "1..=64"]),
+        ("--backend abacus", ["--backend", "cpu, opencl, cuda, hip"]),
         ("--row 5", ["no row 5", "0 to 4"]),
         ("--row 18446744073709551615", ["no row 18446744073709551615", "0 to 4"]),
         ("--row -1", ["--row", "'-1'"]),

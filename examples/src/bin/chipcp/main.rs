@@ -8,6 +8,7 @@ use std::num::IntErrorKind;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use chipfork::backend::BuiltIn;
 use chipfork_examples::copy::{self, CopyError, DEFAULT_CHUNK, FileCopy, MAX_CHUNK};
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -26,6 +27,9 @@ struct Options {
     #[arg(long, value_name = "BYTES", default_value_t = DEFAULT_CHUNK)]
     #[arg(value_parser = parse_chunk, allow_negative_numbers = true)]
     chunk: usize,
+    /// The kind of chip: cpu, opencl, cuda or hip
+    #[arg(long, value_name = "NAME", default_value_t)]
+    backend: BuiltIn,
 }
 
 fn parse_chunk(text: &str) -> Result<usize, String> {
@@ -58,9 +62,8 @@ fn progress_bar(size: u64) -> Result<ProgressBar, Box<dyn Error>> {
 
 fn run(options: &Options) -> Result<(), Box<dyn Error>> {
     interrupt::clean_up_before_dying()?;
-    copy::survive_size_limit()?;
     let copy = FileCopy::new(&options.source, &options.destination)?;
-    let rt = copy::runtime().start()?;
+    let rt = copy::runtime().chips(options.backend, 1).start()?;
     let bar = progress_bar(copy.expected_size())?;
     let copied = copy.run(rt.chip(0)?, options.chunk, |bytes| bar.set_position(bytes))?;
     // The source may have had another size than it reported.

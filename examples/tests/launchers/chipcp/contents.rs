@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use chipfork_examples::copy::{self, FileCopy};
 
 use super::{Scratch, noise};
-use crate::{deadline, fails, succeeds};
+use crate::{deadline, fails, pocl_environments, succeeds};
 
 #[test]
 fn every_size_around_a_chunk_and_a_round_of_buffers_is_exact() {
@@ -29,6 +29,20 @@ fn every_size_around_a_chunk_and_a_round_of_buffers_is_exact() {
 }
 
 #[test]
+fn a_copy_through_an_opencl_device_is_exact() {
+    let (scratch, bytes) = (Scratch::new(), noise(5_000_001));
+    scratch.write("source", &bytes);
+    for environment in pocl_environments() {
+        let chipcp = || scratch.chipcp("source copy --backend opencl --chunk 100001");
+        succeeds(chipcp().envs(environment));
+        assert!(scratch.read("copy") == bytes, "{environment:?}");
+        fs::remove_file(scratch.path("copy")).unwrap();
+        fails(chipcp().envs(environment).env("POCL_DEVICES", "none"), &["no OpenCL device"]);
+        scratch.assert_intact(&["source"]);
+    }
+}
+
+#[test]
 fn a_file_over_2_gib_is_copied_in_bounded_memory() {
     let (scratch, size, mark) = (Scratch::new(), (1 << 31) + 12_345, noise(9000));
     let source = scratch.sparse("source", size);
@@ -41,6 +55,8 @@ fn a_file_over_2_gib_is_copied_in_bounded_memory() {
 #[test]
 fn a_source_that_reports_size_zero_is_read_to_its_end() {
     let scratch = Scratch::new();
+    // A new copy would be read-only, like its source.
+    scratch.write("copy", b"");
     for chunk in ["", "--chunk 7"] {
         succeeds(&mut scratch.chipcp(&format!("/proc/version copy {chunk}")));
         assert_eq!(scratch.read("copy"), fs::read("/proc/version").unwrap());

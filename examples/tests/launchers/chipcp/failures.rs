@@ -47,7 +47,7 @@ fn a_file_size_limit_leaves_the_old_file_and_nothing_else() {
     let limited =
         |blocks: u32| scratch.shell(&format!(r#"ulimit -f {blocks}; exec "$0" large old"#));
     fails(&mut limited(400_001), &["write \"old\"", "File too large"]);
-    fails(&mut limited(1), &["chipcp: "]);
+    fails(&mut limited(1), &["raise `ulimit -f`"]);
     scratch.assert_intact(&["large"]);
 }
 
