@@ -3,6 +3,7 @@
 mod bare;
 mod data;
 mod dispatch;
+mod launch;
 mod lifecycle;
 mod measure;
 
@@ -31,6 +32,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("idle", lifecycle::idle),
     ("start", lifecycle::start),
     ("recovery", lifecycle::recovery),
+    // Last, since the driver's threads stay in this process.
+    ("launch_opencl", launch::opencl),
 ];
 
 /// Measures chipfork beside bare processes doing the same. Build it with --release.

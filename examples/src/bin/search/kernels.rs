@@ -15,12 +15,19 @@ pub struct Match {
 
 /// On each chip: the best matches in a `shard` that begins at row `first`.
 pub fn score(shard: &[f32], first: usize, query: &[f32], best: Out<Match>) -> Result<(), String> {
-    let matches = score_rows(shard, first, query);
-    if let Some(Match { row, .. }) = matches.iter().find(|found| found.score.is_nan()) {
-        return Err(not_finite(*row as usize));
-    }
-    keep_best(matches, best);
-    Ok(())
+    keep_best_if_finite(score_rows(shard, first, query), best)
+}
+
+/// The same, from the `scores` that a device kernel has left.
+pub fn select(scores: &[f32], first: usize, best: Out<Match>) -> Result<(), String> {
+    let scores = scores.iter().map(|score| f64::from(*score).clamp(-1.0, 1.0));
+    keep_best_if_finite(numbered(scores, first), best)
+}
+
+/// `query` at length 1, for a device kernel. A zero query stays as it is.
+pub fn direction(query: &[f32]) -> Vec<f32> {
+    let length = dot(query, query).sqrt().max(f64::MIN_POSITIVE);
+    query.iter().map(|value| (f64::from(*value) / length) as f32).collect()
 }
 
 /// On chip 0: the best of all chips' matches.
@@ -39,12 +46,17 @@ pub fn report(best: &[Match], json: bool) -> String {
     format!("{:>10}  {:>9}\n{}", "row", "score", lines.collect::<String>())
 }
 
-/// The same search in one process, without shards.
-pub fn search_alone(matrix: &[f32], query: &[f32], top: usize) -> Vec<Match> {
-    let mut matches = score_rows(matrix, 0, query);
-    matches.sort_by(best_first);
-    matches.truncate(top);
-    matches
+/// Whether one process, without shards, finds the same. Rows within `tolerance` may change places.
+pub fn agrees(best: &[Match], matrix: &[f32], query: &[f32], top: usize, tolerance: f64) -> bool {
+    let by_row = score_rows(matrix, 0, query);
+    let mut ranked = by_row.clone();
+    ranked.sort_by(best_first);
+    ranked.truncate(top);
+    let is_close = |a: &Match, b: &Match| (a.score - b.score).abs() <= tolerance;
+    best.len() == ranked.len()
+        && best.iter().zip(&ranked).all(|(found, expected)| {
+            is_close(found, expected) && is_close(found, &by_row[found.row as usize])
+        })
 }
 
 /// Why `row` has no place in any order.
@@ -59,13 +71,24 @@ fn score_rows(rows: &[f32], first: usize, query: &[f32]) -> Vec<Match> {
         // With one division of squares, whole multiples of a row tie exactly.
         (dot, squares) => (dot * dot / squares).sqrt().copysign(dot).clamp(-1.0, 1.0),
     };
-    let scores = rows.chunks_exact(query.len()).map(cosine);
+    numbered(rows.chunks_exact(query.len()).map(cosine), first)
+}
+
+fn numbered(scores: impl Iterator<Item = f64>, first: usize) -> Vec<Match> {
     (first as u64..).zip(scores).map(|(row, score)| Match { row, score }).collect()
 }
 
 /// In `f64`, where no products of finite `f32` values overflow or vanish.
 fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum()
+}
+
+fn keep_best_if_finite(matches: Vec<Match>, best: Out<Match>) -> Result<(), String> {
+    if let Some(Match { row, .. }) = matches.iter().find(|found| found.score.is_nan()) {
+        return Err(not_finite(*row as usize));
+    }
+    keep_best(matches, best);
+    Ok(())
 }
 
 fn keep_best(mut matches: Vec<Match>, mut best: Out<Match>) {

@@ -2,12 +2,14 @@
 
 mod input;
 mod kernels;
+mod score;
 
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use chipfork::{Buffer, Cpu, Grant, Runtime};
+use chipfork::backend::{BuiltIn, list_chips};
+use chipfork::{Buffer, Grant, Runtime};
 use clap::Parser;
 
 use input::Input;
@@ -30,9 +32,12 @@ struct Options {
     /// The most matches to print
     #[arg(long, value_name = "K", default_value_t = 10)]
     top: usize,
-    /// The number of chips that share the rows
-    #[arg(long, value_name = "C", default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=64))]
-    chips: u8,
+    /// The number of chips that share the rows [default: 2, or a backend's only device]
+    #[arg(long, value_name = "C", value_parser = clap::value_parser!(u8).range(1..=64))]
+    chips: Option<u8>,
+    /// The kind of chip: cpu, opencl, cuda or hip
+    #[arg(long, value_name = "NAME", default_value_t)]
+    backend: BuiltIn,
     /// Print only {"rows": [...], "scores": [...]}
     #[arg(long)]
     json: bool,
@@ -41,15 +46,21 @@ struct Options {
 /// Returns the best `top` matches, best first.
 fn search(rt: &Runtime, input: &Input, query: &[f32], top: usize) -> Result<Buffer<Match>> {
     let (rows, chips) = (input.rows(), rt.chips().len());
-    let (score, merge) = (rt.kernel(kernels::score)?, rt.kernel(kernels::merge)?);
     let first_row = |chip: usize| rows * chip / chips;
     let kept_by = |chip: usize| top.min(first_row(chip + 1) - first_row(chip));
 
     // FORK_SHM: every worker reads the query in place.
     let query = rt.fork_shm_from(query)?;
-    // VMM_WINDOW: chip 0's memory, of which each chip writes its own slice.
+    // VMM_WINDOW: chip 0's memory, of which each chip writes its own slice. Rust kernels write
+    // them, so where those cannot reach a window, host memory stands in.
     let peers: Vec<_> = (1..chips).map(|peer| (peer, Grant::ReadWrite)).collect();
-    let candidates = rt.chip(0)?.vmm_window::<Match>((0..chips).map(kept_by).sum(), &peers)?;
+    let count = (0..chips).map(kept_by).sum();
+    let mut abilities = rt.chips().iter().map(|chip| &chip.info().capabilities);
+    let candidates = if abilities.all(|can| can.windows && can.host_addressable) {
+        rt.chip(0)?.vmm_window::<Match>(count, &peers)?.as_ref().clone()
+    } else {
+        rt.fork_shm(count)?
+    };
 
     let (mut tasks, mut taken) = (Vec::new(), 0);
     for (index, chip) in rt.chips().iter().enumerate() {
@@ -59,13 +70,13 @@ fn search(rt: &Runtime, input: &Input, query: &[f32], top: usize) -> Result<Buff
         let loading = input.load(first..end, chip, &shard)?;
         let slice = candidates.slice(taken..taken + kept_by(index))?;
         taken += slice.len();
-        tasks.push((loading, chip.submit(&score, (&shard, first, &query, &slice))?));
+        tasks.push((loading, score::submit(rt, chip, (&shard, first), &query, &slice)?));
     }
 
     // POSIX_SHM: other programs could open the result by name. The merge reads what the chips
     // write, so it waits for them by itself.
     let best = rt.posix_shm::<Match>(top.min(rows))?;
-    let merging = rt.chip(0)?.submit(&merge, (&candidates, &best));
+    let merging = rt.chip(0)?.submit(&rt.kernel(kernels::merge)?, (&candidates, &best));
 
     // In this order, the first error is the cause of any others.
     for (loading, scoring) in tasks {
@@ -93,13 +104,19 @@ fn run(options: &Options) -> Result<String> {
     };
     let query = input.row(options.row)?;
 
-    let rt = Runtime::builder().hosts(1).chips(Cpu, options.chips.into()).start()?;
+    let chips = match (options.chips, options.backend) {
+        (Some(chips), _) => chips.into(),
+        (None, BuiltIn::Cpu) => 2,
+        (None, backend) => list_chips(backend)?.len().min(2),
+    };
+    let rt = Runtime::builder().hosts(1).chips(options.backend, chips).start()?;
     let best = search(&rt, &input, &query, options.top)?;
     let report = rt.kernel(kernels::report)?;
     let mut text = rt.host(0)?.submit(&report, (&best, options.json))?.wait()?;
 
     if let Input::Generated(matrix) = &input {
-        if best.to_vec()? != kernels::search_alone(matrix, &query, options.top) {
+        let tolerance = score::tolerance(rt.chip(0)?);
+        if !kernels::agrees(&best.to_vec()?, matrix, &query, options.top, tolerance) {
             return Err("the chips' answer differs from a single process's".into());
         }
         if !options.json {
