@@ -184,7 +184,9 @@ fn every_kernel_compiles() {
         let source = std::fs::read_to_string(format!("{root}/{file}")).unwrap();
         for architecture in subject.architectures {
             let module = compiler.compile(&Program::source(&source, file), architecture);
-            let module = module.unwrap_or_else(|error| panic!("{error}\n{:#?}", error.facts()));
+            let module = module.unwrap_or_else(|error| {
+                panic!("{error}\n{}", error.facts().log.as_deref().unwrap_or(""))
+            });
             assert!(module.starts_with(b"\x7fELF") && !super::kernel::is_cut_short(&module));
         }
         println!("{file} compiles for {}", subject.architectures.join(", "));
@@ -203,8 +205,9 @@ fn the_compiler_takes_options_and_returns_its_log() {
 
     let program = program.option("-DVALUE=1");
     compiler.compile(&program, architecture).unwrap();
-    let virtual_only = compiler.compile(&program, "compute_75");
-    assert_eq!(virtual_only.unwrap_err().code(), Code::KernelCompileFailed);
     let flag = subject.vendor.kernels.architecture_options[0];
-    compiler.compile(&program.option(format!("{flag}={architecture}")), "unknown").unwrap();
+    let naming = |name| program.clone().option(format!("{flag}={name}"));
+    compiler.compile(&naming(architecture), architecture).unwrap();
+    let error = compiler.compile(&naming("unknown"), architecture).unwrap_err();
+    assert_eq!(error.code(), Code::InvalidArgument);
 }

@@ -22,12 +22,9 @@ impl Compiler {
         Ok(Self { table, rtc: table.symbols.load(&library)? })
     }
 
-    /// Makes a module for `architecture`, unless the program's options name one.
+    /// Makes a module for `architecture`, or for the variant of it that the program's options name.
     pub(super) fn compile(&self, program: &Program, architecture: &str) -> Result<Vec<u8>> {
-        let flags = self.table.architecture_options;
-        let names_one = |option: &String| flags.iter().any(|flag| option.starts_with(flag));
-        let ours = (!program.options.iter().any(names_one))
-            .then(|| format!("{}={architecture}", flags[0]));
+        let ours = self.architecture_option(program, architecture)?;
         let options = ours.iter().chain(&program.options);
         let options = options
             .map(|option| c_string("a compiler option", option.as_str()))
@@ -51,14 +48,34 @@ impl Compiler {
             self.failure(program, status, text_in(&log))
         })?;
         if code.is_empty() {
-            let message = format!(
-                "{} made no machine code for `{}`; its options must name a real architecture, such \
-                 as {architecture}, or none",
-                self.table.compiler, program.entry
-            );
+            let (compiler, Program { entry, options, .. }) = (self.table.compiler, program);
+            let message =
+                format!("{compiler} makes no machine code for `{entry}` with {options:?}");
             return Err(Error::new(Code::KernelCompileFailed, message));
         }
         Ok(code)
+    }
+
+    /// The option to add, unless the program has one. That is checked here, since hiprtc crashes on
+    /// an architecture that it does not know.
+    fn architecture_option(&self, program: &Program, architecture: &str) -> Result<Option<String>> {
+        let Kernels { architecture_options: flags, architecture_variants: variants, .. } =
+            self.table;
+        let mut ours = Some(format!("{}={architecture}", flags[0]));
+        for option in &program.options {
+            let Some(value) = flags.iter().find_map(|flag| option.strip_prefix(flag)) else {
+                continue;
+            };
+            let variant = value.strip_prefix('=').and_then(|name| name.strip_prefix(architecture));
+            if !variant.is_some_and(|variant| variants.contains(&variant)) {
+                return Err(Error::invalid(format!(
+                    "the option `{option}` does not name this device's architecture, which is \
+                     {architecture}; leave it out"
+                )));
+            }
+            ours = None;
+        }
+        Ok(ours)
     }
 
     fn failure(&self, program: &Program, status: Status, log: String) -> Error {

@@ -112,6 +112,7 @@ pub(super) static CUDA: Vendor = Vendor {
             error_text: "nvrtcGetErrorString",
         },
         architecture_options: &["--gpu-architecture", "-arch"],
+        architecture_variants: &["", "a", "f"],
         architecture,
         parameter_sizes,
         allow_shared_bytes,

@@ -103,6 +103,7 @@ pub(super) static HIP: Vendor = Vendor {
             error_text: "hiprtcGetErrorString",
         },
         architecture_options: &["--offload-arch", "--gpu-architecture"],
+        architecture_variants: &[""],
         architecture,
         parameter_sizes: |_, _| None,
         allow_shared_bytes: |_, _, _| Ok(()),

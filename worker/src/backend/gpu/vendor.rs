@@ -52,6 +52,8 @@ pub(super) struct Kernels {
     pub(super) symbols: RtcSymbols,
     /// The options that name an architecture. The first is the one to pass.
     pub(super) architecture_options: &'static [&'static str],
+    /// The suffixes that a program may give to the device's architecture.
+    pub(super) architecture_variants: &'static [&'static str],
     /// A device's architecture, as that option takes it.
     pub(super) architecture: fn(&Driver, c_int) -> Result<String>,
     /// The sizes of a loaded function's parameters, if the driver tells.
