@@ -1,0 +1,98 @@
+//! Devices and their primary contexts.
+
+use std::ffi::c_char;
+
+use crate::driver::{CURRENT, Driver};
+use crate::pointers::Out;
+use crate::settings::Vendor::{Cuda, Hip};
+use crate::status::{self, Failure, Outcome, broke, refuse_unless, require};
+use crate::streams::Stream;
+
+/// A primary context's handle is this plus its device's ordinal. So is its null stream's key.
+pub const FIRST_CONTEXT: u64 = 0x100;
+
+/// `hipDeviceProp_tR0600`, and where `gcnArchName` is in it.
+type HipProperties = [u8; 1472];
+const ARCHITECTURE: usize = 1160;
+
+impl Driver {
+    pub fn ordinal(&self, device: i32) -> Outcome<usize> {
+        let ordinal = usize::try_from(device).unwrap_or(usize::MAX);
+        refuse_unless(ordinal < self.settings.visible.len(), status::INVALID_DEVICE)?;
+        Ok(ordinal)
+    }
+
+    /// Its number in the machine, whatever is visible.
+    pub fn number(&self, device: i32) -> Outcome<usize> {
+        Ok(self.settings.visible[self.ordinal(device)?])
+    }
+
+    pub fn init(&self, flags: u32) -> Outcome {
+        require(flags == 0, "flags must be 0")
+    }
+
+    pub fn device_count(&self, count: Out<i32>) -> Outcome {
+        count.put(self.settings.visible.len() as i32)
+    }
+
+    pub fn device_get(&self, device: Out<i32>, ordinal: i32) -> Outcome {
+        device.put(self.ordinal(ordinal)? as i32)
+    }
+
+    pub fn device_name(&self, name: Out<c_char>, room: i32, device: i32) -> Outcome {
+        name.put_text(&format!("Fake GPU {}", self.number(device)?), room.max(0) as usize)
+    }
+
+    pub fn device_uuid(&self, uuid: Out<[u8; 16]>, device: i32) -> Outcome {
+        uuid.put(self.settings.vendor.uuid(self.number(device)?))
+    }
+
+    pub fn device_bus_id(&self, id: Out<c_char>, room: i32, device: i32) -> Outcome {
+        id.put_text(&format!("0000:{:02x}:00.0", self.number(device)? + 1), room.max(0) as usize)
+    }
+
+    pub fn device_memory(&self, bytes: Out<u64>, device: i32) -> Outcome {
+        self.ordinal(device)?;
+        bytes.put(self.settings.memory)
+    }
+
+    pub fn device_attribute(&self, value: Out<i32>, attribute: i32, device: i32) -> Outcome {
+        self.ordinal(device)?;
+        value.put(match (self.settings.vendor, attribute) {
+            // Asynchronous engines.
+            (Cuda, 40) | (Hip, 2) => 2,
+            // Compute capability 8.0.
+            (Cuda, 75) => 8,
+            (Cuda, 76) => 0,
+            // Host registration.
+            (Cuda, 99) | (Hip, 90) => 1,
+            // Virtual memory management, and its descriptors.
+            (Cuda, 102 | 103) | (Hip, 89) => self.settings.has_vmm.into(),
+            _ => return Err(broke("the attribute must be one that this fake knows")),
+        })
+    }
+
+    pub fn device_properties(&self, properties: Out<HipProperties>, device: i32) -> Outcome {
+        self.ordinal(device)?;
+        let mut bytes = [0; _];
+        bytes[ARCHITECTURE..][..6].copy_from_slice(b"gfx90a");
+        properties.put(bytes)
+    }
+
+    pub fn context_retain(&mut self, context: Out<u64>, device: i32) -> Outcome {
+        let ordinal = self.ordinal(device)?;
+        self.retained.insert(ordinal);
+        let handle = FIRST_CONTEXT + ordinal as u64;
+        self.streams.entry(handle).or_insert_with(|| Stream::new(ordinal));
+        context.put(handle)
+    }
+
+    pub fn context_set(&self, context: u64) -> Outcome {
+        let ordinal = (context != 0).then(|| context.wrapping_sub(FIRST_CONTEXT) as usize);
+        if ordinal.is_some_and(|ordinal| !self.retained.contains(&ordinal)) {
+            return Err(Failure::Broke(status::INVALID_CONTEXT, "a context must be retained"));
+        }
+        CURRENT.set(ordinal);
+        Ok(())
+    }
+}

@@ -1,0 +1,222 @@
+//! Streams and events. Work runs in order, and as late as it may: when somebody waits for it.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use crate::devices::FIRST_CONTEXT;
+use crate::driver::Driver;
+use crate::kernels::Launch;
+use crate::memory::{READ, READ_WRITE};
+use crate::pointers::Out;
+use crate::status::{self, Failure, Outcome, require};
+
+pub struct Stream {
+    device: usize,
+    pub queue: VecDeque<Work>,
+    done: usize,
+}
+
+pub struct Event {
+    device: usize,
+    /// A stream, and how much of its work came before the event.
+    recorded: Option<(u64, usize)>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Place {
+    Host(u64),
+    Device(u64),
+}
+
+pub enum Work {
+    Copy { to: Place, from: Place, len: u64 },
+    Set { to: u64, pattern: Vec<u8>, len: u64 },
+    Launch(Launch),
+}
+
+impl Stream {
+    pub fn new(device: usize) -> Self {
+        Self { device, queue: VecDeque::new(), done: 0 }
+    }
+}
+
+impl Work {
+    fn uses(&self, range: &Range<u64>) -> bool {
+        let overlaps = |start: u64, len: u64| start < range.end && range.start < start + len;
+        match self {
+            Self::Copy { to, from, len } => [to, from]
+                .iter()
+                .any(|place| matches!(place, Place::Device(start) if overlaps(*start, *len))),
+            Self::Set { to, len, .. } => overlaps(*to, *len),
+            Self::Launch(launch) => launch.pointers().any(|pointer| range.contains(&pointer)),
+        }
+    }
+}
+
+pub fn stale(rule: &'static str) -> Failure {
+    Failure::Broke(status::INVALID_HANDLE, rule)
+}
+
+impl Driver {
+    pub fn queued(&self) -> impl Iterator<Item = &Work> {
+        self.streams.values().flat_map(|stream| &stream.queue)
+    }
+
+    pub fn check_idle(&self, range: Range<u64>) -> Outcome {
+        require(!self.queued().any(|work| work.uses(&range)), "memory must outlive its queued work")
+    }
+
+    /// The key of the stream with this handle, which is 0 for the null stream.
+    fn stream_key(&mut self, handle: u64) -> Outcome<u64> {
+        let device = self.current()?;
+        if handle == 0 {
+            let key = FIRST_CONTEXT + device as u64;
+            self.streams.entry(key).or_insert_with(|| Stream::new(device));
+            return Ok(key);
+        }
+        let is_ours = self.streams.get(&handle).is_some_and(|stream| stream.device == device);
+        is_ours.then_some(handle).ok_or(stale("a stream must be live, in the current context"))
+    }
+
+    pub fn enqueue(&mut self, stream: u64, work: Work) -> Outcome {
+        let key = self.stream_key(stream)?;
+        let queue = &mut self.streams.get_mut(&key).expect("a checked key").queue;
+        queue.push_back(work);
+        self.longest_queue = self.longest_queue.max(queue.len());
+        Ok(())
+    }
+
+    fn locate(&self, device: usize, place: Place, len: u64, access: i32) -> Outcome<*mut u8> {
+        match place {
+            Place::Host(start) => Ok(start as *mut u8),
+            Place::Device(address) => self.resolve(device, address, len, access),
+        }
+    }
+
+    fn perform(&self, device: usize, work: &Work) -> Outcome {
+        match *work {
+            Work::Copy { to, from, len } => {
+                let to = self.locate(device, to, len, READ_WRITE)?;
+                let from = self.locate(device, from, len, READ)?;
+                // SAFETY: each is live device memory, or host memory that the caller keeps till now.
+                unsafe { to.copy_from(from, len as usize) };
+            }
+            Work::Set { to, ref pattern, len } => {
+                let to = self.resolve(device, to, len, READ_WRITE)?;
+                let bytes = pattern.repeat(len as usize / pattern.len());
+                // SAFETY: `len` bytes of live device memory.
+                unsafe { to.copy_from(bytes.as_ptr(), bytes.len()) };
+            }
+            Work::Launch(ref launch) => launch.run(self, device).map_err(Failure::Refused)?,
+        }
+        Ok(())
+    }
+
+    /// Runs a stream's work until `count` pieces are done, or none is left.
+    fn advance(&mut self, key: u64, count: usize) -> Outcome {
+        while let Some(stream) = self.streams.get_mut(&key).filter(|stream| stream.done < count)
+            && let Some(work) = stream.queue.pop_front()
+        {
+            stream.done += 1;
+            let device = stream.device;
+            let outcome = self.perform(device, &work);
+            if let Err(Failure::Refused(fault)) = outcome {
+                if self.settings.is_hip() {
+                    // As ROCm does on a queue error.
+                    status::abort();
+                }
+                self.sticky = Some(fault);
+            }
+            outcome?;
+        }
+        Ok(())
+    }
+
+    fn transfer(&mut self, to: Place, from: Place, len: u64, stream: u64) -> Outcome {
+        if len == 0 {
+            return Ok(());
+        }
+        for (place, access) in [(to, READ_WRITE), (from, READ)] {
+            if let Place::Host(start) = place {
+                self.check_host_range(start, len)?;
+            }
+            self.locate(self.current()?, place, len, access)?;
+        }
+        self.enqueue(stream, Work::Copy { to, from, len })
+    }
+
+    pub fn upload(&mut self, to: u64, from: u64, len: u64, stream: u64) -> Outcome {
+        self.transfer(Place::Device(to), Place::Host(from), len, stream)
+    }
+
+    pub fn download(&mut self, to: u64, from: u64, len: u64, stream: u64) -> Outcome {
+        self.transfer(Place::Host(to), Place::Device(from), len, stream)
+    }
+
+    pub fn copy(&mut self, to: u64, from: u64, len: u64, stream: u64) -> Outcome {
+        require(to.abs_diff(from) >= len, "a copy's ranges must not overlap")?;
+        self.transfer(Place::Device(to), Place::Device(from), len, stream)
+    }
+
+    pub fn set<T: Into<u32>>(&mut self, to: u64, value: T, count: u64, stream: u64) -> Outcome {
+        if count == 0 {
+            return Ok(());
+        }
+        let width = size_of::<T>();
+        require(to.is_multiple_of(width as u64), "a memset must be aligned for its value")?;
+        let len = count.saturating_mul(width as u64);
+        self.resolve(self.current()?, to, len, READ_WRITE)?;
+        let pattern = value.into().to_le_bytes()[..width].to_vec();
+        self.enqueue(stream, Work::Set { to, pattern, len })
+    }
+
+    pub fn stream_create(&mut self, stream: Out<u64>, flags: u32) -> Outcome {
+        require(flags <= 1, "a stream's flags must be known")?;
+        let (handle, device) = (self.new_handle(), self.current()?);
+        self.streams.insert(handle, Stream::new(device));
+        stream.put(handle)
+    }
+
+    pub fn stream_wait(&mut self, stream: u64) -> Outcome {
+        let key = self.stream_key(stream)?;
+        self.advance(key, usize::MAX)
+    }
+
+    pub fn stream_destroy(&mut self, stream: u64) -> Outcome {
+        require(stream != 0, "the null stream cannot be destroyed")?;
+        self.stream_wait(stream)?;
+        self.streams.remove(&stream);
+        Ok(())
+    }
+
+    fn event(&mut self, handle: u64) -> Outcome<&mut Event> {
+        let device = self.current()?;
+        let event = self.events.get_mut(&handle).filter(|event| event.device == device);
+        event.ok_or(stale("an event must be live, in the current context"))
+    }
+
+    pub fn event_create(&mut self, event: Out<u64>, flags: u32) -> Outcome {
+        require(flags <= 3, "an event's flags must be known")?;
+        let (handle, device) = (self.new_handle(), self.current()?);
+        self.events.insert(handle, Event { device, recorded: None });
+        event.put(handle)
+    }
+
+    pub fn event_record(&mut self, event: u64, stream: u64) -> Outcome {
+        let key = self.stream_key(stream)?;
+        let count = self.streams[&key].done + self.streams[&key].queue.len();
+        self.event(event)?.recorded = Some((key, count));
+        Ok(())
+    }
+
+    pub fn event_wait(&mut self, event: u64) -> Outcome {
+        self.event(event)?.recorded.map_or(Ok(()), |(key, count)| self.advance(key, count))
+    }
+
+    pub fn event_destroy(&mut self, event: u64) -> Outcome {
+        self.event(event)?;
+        self.events.remove(&event);
+        Ok(())
+    }
+}
