@@ -1,0 +1,59 @@
+//! The conformance suite, on each driver.
+
+use chipfork::conformance::{self, Outcome};
+
+use crate::rig::{CUDA, Driver, HIP, Machine, hip};
+
+/// Every check must pass, but those that need what the fake lacks.
+fn conforms(driver: Driver, vmm: &str, has_windows: bool) {
+    let machine = Machine::new(driver);
+    let report =
+        conformance::run(driver.backend, 2, || machine.builder().env("FAKE_DRIVER_VMM", vmm));
+    assert!(report.conforms, "{report}");
+    for check in &report.checks {
+        let expected = match check.name {
+            "host_kernels.device_memory" => Outcome::NotSupported("host_addressable"),
+            "device_kernels.bad_module" => Outcome::Passed,
+            name if name.contains("device_kernels") => Outcome::NotSupported("source_language"),
+            name if name.contains("windows") && !has_windows => Outcome::NotSupported("windows"),
+            _ => Outcome::Passed,
+        };
+        assert_eq!(check.outcome, expected, "{}\n{report}", check.name);
+    }
+    assert!(report.outcome("device_kernels.backings").is_some(), "{report}");
+}
+
+#[test]
+fn cuda_conforms() {
+    conforms(CUDA, "1", true);
+}
+
+#[test]
+fn cuda_without_virtual_memory_management_conforms_without_windows() {
+    conforms(CUDA, "0", false);
+}
+
+#[test]
+fn hip_that_cannot_import_conforms_without_windows() {
+    conforms(hip(6, 1), "1", false);
+}
+
+#[test]
+fn the_first_hip_that_imports_through_a_pointer_conforms() {
+    conforms(hip(6, 2), "1", true);
+}
+
+#[test]
+fn the_last_hip_that_imports_through_a_pointer_conforms() {
+    conforms(hip(7, 0), "1", true);
+}
+
+#[test]
+fn hip_that_imports_by_value_conforms() {
+    conforms(HIP, "1", true);
+}
+
+#[test]
+fn hip_that_needs_descriptors_kept_open_conforms() {
+    conforms(hip(7, 14), "1", true);
+}

@@ -1,0 +1,12 @@
+//! The CUDA and HIP backends, run against the fake driver; and that driver's own checks.
+
+mod calls;
+mod conformance;
+mod devices;
+mod faults;
+mod host_functions;
+mod launches;
+mod leaks;
+mod rig;
+mod rules;
+mod strictness;
