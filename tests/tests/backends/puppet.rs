@@ -244,8 +244,8 @@ unsafe impl Queue for PuppetQueue {
     fn await_fence(&mut self) -> Result<()> {
         loop {
             match self.work.pop_front() {
-                // SAFETY: the spans are valid until this returns.
                 Some(Work::Copy(from, to)) => {
+                    // SAFETY: the spans are valid until this returns.
                     unsafe { HostQueue.copy(on_host(from), on_host(to)) }?
                 }
                 Some(Work::Add(span, value)) => {

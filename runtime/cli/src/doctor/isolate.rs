@@ -37,6 +37,8 @@ impl Child {
         let status = match question() {
             Ok(true) => 0,
             Ok(false) => NO,
+            // chipfork refuses such a file itself, without an error number.
+            Err(cause) if cause.kind() == io::ErrorKind::FileTooLarge => libc::EFBIG,
             Err(cause) => cause.raw_os_error().unwrap_or(NO),
         };
         // SAFETY: no requirements. The parent's buffers and exit handlers are left alone.

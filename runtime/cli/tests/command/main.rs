@@ -1,5 +1,6 @@
 //! The `chipfork` command and the inspection API, through real processes.
 
+mod check;
 mod doctor;
 mod forged;
 mod processes;

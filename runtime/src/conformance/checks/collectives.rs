@@ -73,7 +73,8 @@ impl<'a> Ranks<'a> {
     }
 
     fn all_reduce<T: Pod + Debug>(&self, convert: fn(i8) -> T) -> Verdict {
-        let operations: [(_, fn(i8, i8) -> i8); 3] =
+        type Combine = fn(i8, i8) -> i8;
+        let operations: [(_, Combine); 3] =
             [(ReduceOp::Sum, i8::wrapping_add), (ReduceOp::Min, i8::min), (ReduceOp::Max, i8::max)];
         for (op, combine) in operations {
             let buffers = self.sources(PART, |rank, index| convert(value(rank, index)))?;
