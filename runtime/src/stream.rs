@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use crate::engine::{Core, Job, Terms};
 use crate::kernel::{Packet, StateClaim};
 use crate::param::Arguments;
-use crate::{Arg, DynamicKernel, Error, Kernel, Result, Task};
+use crate::{Arg, DynamicKernel, Error, Kernel, Result, State, Task};
 
 /// An in-order queue of tasks on one worker.
 ///
@@ -59,6 +59,18 @@ impl Stream {
         parameters: &[u8],
     ) -> Result<Task<Vec<u8>>> {
         self.push(self.kernel_job(*kernel, args, parameters, None)?).map(Task::<()>::raw)
+    }
+
+    /// As [`Self::submit_dynamic`], as a call on this worker's `state`.
+    pub fn submit_dynamic_on<S>(
+        &self,
+        state: &State<S>,
+        kernel: &DynamicKernel,
+        args: &[Arg],
+        parameters: &[u8],
+    ) -> Result<Task<Vec<u8>>> {
+        self.push(self.kernel_job(*kernel, args, parameters, Some(state.claim()))?)
+            .map(Task::<()>::raw)
     }
 
     #[inline]
