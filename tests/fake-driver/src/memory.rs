@@ -107,7 +107,7 @@ impl Driver {
         )
     }
 
-    fn registration_of(&self, host: u64) -> Option<(&u64, &Registration)> {
+    pub fn registration_of(&self, host: u64) -> Option<(&u64, &Registration)> {
         self.registrations.iter().find(|(_, registration)| registration.host.contains(&host))
     }
 

@@ -30,8 +30,18 @@ pub enum Place {
 }
 
 pub enum Work {
-    Copy { to: Place, from: Place, len: u64 },
-    Set { to: u64, pattern: Vec<u8>, len: u64 },
+    /// `staged` is what a pageable source held during the call. A driver may read it then, or later.
+    Copy {
+        to: Place,
+        from: Place,
+        len: u64,
+        staged: Option<Vec<u8>>,
+    },
+    Set {
+        to: u64,
+        pattern: Vec<u8>,
+        len: u64,
+    },
     Launch(Launch),
 }
 
@@ -45,7 +55,7 @@ impl Work {
     fn uses(&self, range: &Range<u64>) -> bool {
         let overlaps = |start: u64, len: u64| start < range.end && range.start < start + len;
         match self {
-            Self::Copy { to, from, len } => [to, from]
+            Self::Copy { to, from, len, .. } => [to, from]
                 .iter()
                 .any(|place| matches!(place, Place::Device(start) if overlaps(*start, *len))),
             Self::Set { to, len, .. } => overlaps(*to, *len),
@@ -96,9 +106,16 @@ impl Driver {
 
     fn perform(&self, device: usize, work: &Work) -> Outcome {
         match *work {
-            Work::Copy { to, from, len } => {
+            Work::Copy { to, from, len, ref staged } => {
                 let to = self.locate(device, to, len, READ_WRITE)?;
                 let from = self.locate(device, from, len, READ)?;
+                // SAFETY: it is readable, as below.
+                let source = unsafe { std::slice::from_raw_parts(from, len as usize) };
+                let is_unchanged = staged.as_ref().is_none_or(|staged| staged == source);
+                require(
+                    is_unchanged,
+                    "a pageable source must not change until its upload is done",
+                )?;
                 // SAFETY: each is live device memory, or host memory that the caller keeps till now.
                 unsafe { to.copy_from(from, len as usize) };
             }
@@ -143,7 +160,17 @@ impl Driver {
             }
             self.locate(self.current()?, place, len, access)?;
         }
-        self.enqueue(stream, Work::Copy { to, from, len })
+        let staged = match from {
+            Place::Host(start) if self.registration_of(start).is_none() => {
+                // SAFETY: the caller gave that many bytes.
+                Some(
+                    unsafe { std::slice::from_raw_parts(start as *const u8, len as usize) }
+                        .to_vec(),
+                )
+            }
+            _ => None,
+        };
+        self.enqueue(stream, Work::Copy { to, from, len, staged })
     }
 
     pub fn upload(&mut self, to: u64, from: u64, len: u64, stream: u64) -> Outcome {

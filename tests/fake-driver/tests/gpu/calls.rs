@@ -18,6 +18,7 @@ pub const ALLOCATE: Call = ["cuMemAlloc_v2", "hipMalloc"];
 pub const FREE: Call = ["cuMemFree_v2", "hipFree"];
 pub const REGISTER: Call = ["cuMemHostRegister_v2", "hipHostRegister"];
 pub const UNREGISTER: Call = ["cuMemHostUnregister", "hipHostUnregister"];
+pub const UPLOAD: Call = ["cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync"];
 pub const DOWNLOAD: Call = ["cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync"];
 pub const COPY: Call = ["cuMemcpyDtoDAsync_v2", "hipMemcpyDtoDAsync"];
 pub const SET_WORDS: Call = ["cuMemsetD32Async", "hipMemsetD32Async"];

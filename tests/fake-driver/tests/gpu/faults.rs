@@ -102,6 +102,19 @@ fn a_sticky_error_from_an_allocation_replaces_the_worker_too() {
 }
 
 #[test]
+fn any_error_from_a_wait_replaces_the_worker() {
+    for (driver, call) in [(CUDA, "event_wait"), (HIP, "event_wait"), (CUDA, "event_record")] {
+        let rig = failing(driver, call, 999);
+        let (chip, gate) = (&rig.chips()[0], Gate::new(&rig));
+        gate.hold(chip);
+        let [first, _] = [1, 2].map(|salt| rig.mix(chip, &rig.fork_shm(1).unwrap(), salt));
+        gate.open();
+        assert_eq!(failure(first.wait(), Code::WorkerDied).facts().driver_code, Some(999));
+        assert_eq!(incarnations(&rig), [1, 0]);
+    }
+}
+
+#[test]
 fn another_error_fails_one_launch_and_keeps_the_worker_and_its_memory() {
     for driver in DRIVERS {
         // The driver has no name for this one.

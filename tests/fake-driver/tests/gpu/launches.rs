@@ -129,6 +129,23 @@ fn launches_are_in_flight_together_and_run_in_order() {
 }
 
 #[test]
+fn an_upload_sees_what_work_in_flight_writes_to_its_host_source() {
+    for driver in DRIVERS {
+        let rig = Rig::new(driver);
+        let (chip, gate) = (&rig.chips()[0], Gate::new(&rig));
+        let [launched, downloaded] = [(); 2].map(|()| rig.fork_shm::<u32>(1).unwrap());
+        let [first, second] = [(); 2].map(|()| chip.device_malloc::<u32>(1).unwrap());
+        gate.hold(chip);
+        rig.mix(chip, &launched, 6);
+        for (from, to) in [(&launched, &first), (&first, &downloaded), (&downloaded, &second)] {
+            chip.copy(from, to).unwrap();
+        }
+        gate.open();
+        assert_eq!(second.to_vec().unwrap(), [6]);
+    }
+}
+
+#[test]
 fn launches_on_other_streams_and_chips_wait_for_the_device() {
     for driver in DRIVERS {
         let rig = Rig::new(driver);

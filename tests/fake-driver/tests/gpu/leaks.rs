@@ -55,6 +55,21 @@ fn nothing_is_left_in_the_driver_after_frees() {
 }
 
 #[test]
+fn a_large_host_buffer_is_unregistered_before_its_pages_are_given_back() {
+    const LEN: usize = 2 << 20;
+    let rig = Rig::new(CUDA);
+    for _ in 0..4 {
+        for buffer in [rig.fork_shm::<u32>(LEN).unwrap(), rig.posix_shm(LEN).unwrap()] {
+            for chip in rig.chips() {
+                rig.mix(chip, &buffer.slice(LEN / 2..).unwrap(), 1);
+            }
+            assert_eq!(buffer.read().unwrap()[LEN / 2], 32);
+        }
+        assert_nothing_is_held(&rig);
+    }
+}
+
+#[test]
 fn nothing_is_left_when_any_step_fails_half_way() {
     let calls = [
         "allocate",

@@ -115,6 +115,12 @@ const ON_A_DEVICE: &[Case] = &[
         let len = page_size() as u64 + 1;
         calls.status(DOWNLOAD, &[registered(calls), calls.make(ALLOCATE, &[len]), len])
     }),
+    (CUDA, "pageable source", |calls| {
+        let (start, mut word) = (calls.make(ALLOCATE, &[4]), 0_u32);
+        calls.ok(DOWNLOAD, &[address(&raw mut word), start, 4]);
+        calls.ok(UPLOAD, &[start, address(&raw mut word), 4]);
+        calls.status(WAIT, &[])
+    }),
     (CUDA, "punched out", |calls| {
         let start = registered(calls);
         // SAFETY: nothing refers to the page.
