@@ -25,7 +25,7 @@ pub fn pocl(mode: Mode) -> Option<Builder> {
         let test = std::thread::current();
         // Not `eprintln!`, whose output the test runner would hide.
         let name = test.name().unwrap_or("a test");
-        writeln!(std::io::stderr(), "skipped {name}: install pocl-opencl-icd").unwrap();
+        let _ = writeln!(std::io::stderr(), "skipped {name}: install pocl-opencl-icd");
         return None;
     }
     let no_cores =
