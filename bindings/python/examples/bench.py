@@ -1,0 +1,97 @@
+"""chipfork beside ProcessPoolExecutor, in turns within one run. Build the wheel for release first.
+
+Each figure is the median of the turns. With --check, a missed aim is a non-zero exit status.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+
+import chipfork
+
+SPEEDUP_AIM = 25
+SIZE_TOLERANCE = 1.15
+
+
+def nothing(*_):
+    pass
+
+
+def round_trips(executor, *args):
+    def run(tasks):
+        for _ in range(tasks):
+            executor.submit(nothing, *args).result()
+
+    return run
+
+
+def pipelined(executor):
+    def run(tasks):
+        for task in [executor.submit(nothing) for _ in range(tasks)]:
+            task.result()
+
+    return run
+
+
+def pool_broadcasts(pool, argument):
+    def run(tasks):
+        for _ in range(tasks):
+            for task in [pool.submit(nothing, argument) for _ in range(2)]:
+                task.result()
+
+    return run
+
+
+def in_turns(turns, *sides):
+    """The microseconds per task of each side: a function, and how many tasks a turn gives it."""
+    times = [[] for _ in sides]
+    for _ in range(turns + 1):
+        for (run, tasks), samples in zip(sides, times, strict=True):
+            began = time.perf_counter()
+            run(tasks)
+            samples.append((time.perf_counter() - began) / tasks * 1e6)
+    return [statistics.median(samples[1:]) for samples in times]
+
+
+def report(what, ours, other_name, other):
+    print(f"{what:<32}{ours:8.2f} µs   {other_name:<20}{other:8.2f} µs {other / ours:7.1f}×")
+    return other / ours
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=21)
+    parser.add_argument("--check", action="store_true")
+    options = parser.parse_args()
+    turns, name, spawn = options.turns, "ProcessPoolExecutor", multiprocessing.get_context("spawn")
+    with (
+        ProcessPoolExecutor(1, spawn) as pool,
+        ProcessPoolExecutor(2, spawn) as pair,
+        chipfork.Runtime(chips=2) as rt,
+    ):
+        chip = rt.chips[0]
+        ours, theirs = in_turns(turns, (round_trips(chip), 5000), (round_trips(pool), 200))
+        latency = report("no-op round trip", ours, name, theirs)
+        ours, theirs = in_turns(turns, (pipelined(chip), 1000), (pipelined(pool), 1000))
+        rate = report("pipelined, per task", ours, name, theirs)
+
+        buffers = [chipfork.inout(rt.fork_shm(size, "uint8")) for size in (256 << 20, 4 << 10)]
+        large, small = in_turns(turns, *((round_trips(chip, it), 2000) for it in buffers))
+        report("round trip with 256 MiB", large, "with 4 KiB", small)
+
+        block = np.ones(64 << 10, "uint8")
+        sides = (round_trips(rt.group(), block), 200), (pool_broadcasts(pair, block), 50)
+        ours, theirs = in_turns(turns, *sides)
+        report("64 KiB array to two chips", ours, name, theirs)
+    met = min(latency, rate) >= SPEEDUP_AIM and large <= small * SIZE_TOLERANCE
+    print("all aims met" if met else "an aim was missed")
+    return options.check and not met
+
+
+if __name__ == "__main__":
+    sys.exit(int(main()))

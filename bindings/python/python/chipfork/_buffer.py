@@ -1,0 +1,211 @@
+"""Buffers, windows, and the marks that say how a task uses one."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+from . import _layout, _native
+from ._errors import Error, invalid
+from ._layout import Shape, ShapeLike
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import ArrayLike, NDArray
+
+    from ._session import Session
+
+Grant = Literal["read", "read_write"]
+READ, WRITE, READ_WRITE = 1, 2, 3
+
+
+class Buffer(_native.Exporter):
+    """A C-contiguous array in memory of any backing. A new one reads as zero.
+
+    Slices share the memory. It is freed when the last of them, of its views and of its tasks is
+    gone. A kernel may only read it, unless it is passed as `out(buffer)` or `inout(buffer)`.
+    """
+
+    def __init__(
+        self, session: Session, native: _native.Buffer, shape: Shape, dtype: np.dtype[Any]
+    ) -> None:
+        self._session, self._native, self._shape, self._dtype = session, native, shape, dtype
+        self._dtype_name = dtype.name
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._native)
+
+    @property
+    def backing(self) -> str:
+        """`"FORK_SHM"`, `"POSIX_SHM"`, `"DEVICE_MALLOC"` or `"VMM_WINDOW"`."""
+        return self._native.backing
+
+    @property
+    def owner(self) -> int | None:
+        """The chip that owns it, unless its backing is a host's."""
+        return self._native.owner
+
+    @property
+    def name(self) -> str | None:
+        """For `POSIX_SHM`, the name that `shm_open` takes."""
+        return self._native.name
+
+    def numpy(self, timeout: float | None = None) -> NDArray[Any]:
+        """Waits for the tasks so far that use it, and returns a view of a host backing.
+
+        The view only keeps the memory mapped, even past `close`: later tasks do not wait for it.
+        """
+        memory = self._native.view(timeout)
+        array: NDArray[Any] = _layout.numpy().ndarray(self._shape, self._dtype, memory)
+        return array
+
+    def to_numpy(self) -> NDArray[Any]:
+        """Waits for the tasks that write it, and returns a copy. It works on any backing."""
+        array: NDArray[Any] = _layout.numpy().empty(self._shape, self._dtype)
+        self._native.download(_layout.bytes_of(array))
+        return array
+
+    def upload(self, values: ArrayLike) -> None:
+        """Waits for the tasks that use it, and overwrites it. It works on any backing."""
+        array = self._elements(values)
+        if array.shape != self._shape:
+            raise invalid(f"{self!r} cannot take values of the shape {array.shape}")
+        self._native.upload(_layout.bytes_of(array))
+
+    def mark_valid(self) -> None:
+        """Declares the contents good as they are, after a task that writes them has failed."""
+        self._native.mark_valid()
+
+    def reshape(self, shape: ShapeLike) -> Buffer:
+        """The same memory in another shape. One length may be -1."""
+        lengths, size = _layout.dimensions(shape), math.prod(self._shape)
+        if lengths.count(-1) == 1 and 0 not in lengths:
+            rest = size // -math.prod(lengths)
+            lengths = tuple(rest if length == -1 else length for length in lengths)
+        if math.prod(_layout.measure(lengths, self._dtype)[0]) != size:
+            raise invalid(f"{self!r} cannot take the shape {shape}")
+        return Buffer(self._session, self._native, lengths, self._dtype)
+
+    def __getitem__(self, key: object) -> Buffer:
+        """A part, as NumPy would index it; `NOT_SUPPORTED` unless that is contiguous."""
+        first, shape = _layout.select(self._shape, key)
+        size = self._dtype.itemsize
+        part = self._native.slice(first * size, (first + math.prod(shape)) * size)
+        return Buffer(self._session, part, shape, self._dtype)
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("a buffer without dimensions has no length")
+        return self._shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        array = self.numpy()
+        return array.astype(dtype or self._dtype, copy=bool(copy))
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        tensor = self._native.view(None), self._shape, self._dtype_name, _layout.DLPACK_HOST
+        return _layout.dlpack(*tensor, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _layout.DLPACK_HOST
+
+    def __reduce__(self) -> NoReturn:
+        raise invalid(f"{self!r} travels only as a task's argument; a function cannot capture it")
+
+    def __repr__(self) -> str:
+        return f"<{self._native} ({self.backing}, {self._dtype_name}, shape {self._shape})>"
+
+    def _elements(self, values: ArrayLike) -> NDArray[Any]:
+        """`values` in this dtype, unless that would change their kind."""
+        numpy = _layout.numpy()
+        given = numpy.asarray(values)
+        is_whole = given.dtype.kind in "iu" and self._dtype.kind in "iu"
+        target = "float32" if self._dtype_name == "bfloat16" else self._dtype
+        if is_whole or not given.size or numpy.can_cast(given.dtype, target, "same_kind"):
+            array: NDArray[Any] = numpy.asarray(given, self._dtype, order="C")
+            if not is_whole or given.dtype == self._dtype or (array == given).all():
+                return array
+        raise Error("TYPE_MISMATCH", f"{self!r} cannot hold these values of {given.dtype}")
+
+
+class Window(Buffer):
+    """A `VMM_WINDOW`: a chip's memory that peers can be granted, and that outlives its worker."""
+
+    def grow(self, length: int) -> None:
+        """Lengthens its first axis in place, up to its capacity. Earlier slices keep their range."""
+        shape, _, nbytes = _layout.measure((length, *self._shape[1:]), self._dtype)
+        self._native, self._shape = self._native.grow(nbytes), shape
+
+    def set_grant(self, peer: int, grant: Grant | None) -> None:
+        """Changes what chip `peer` may do with it, after that chip's earlier tasks on it."""
+        writable = None if grant is None else is_writable(grant)
+        self._native.set_grant(_layout.count(peer, "a peer"), writable)
+
+
+def is_writable(grant: Grant) -> bool:
+    if grant not in ("read", "read_write"):
+        raise invalid(f'a grant is "read" or "read_write", not {grant!r}')
+    return grant == "read_write"
+
+
+class Written:
+    """A buffer that a task writes."""
+
+    __slots__ = ("access", "buffer")
+
+    def __init__(self, buffer: Buffer, access: int) -> None:
+        self.buffer, self.access = as_buffer(buffer), access
+
+    def __repr__(self) -> str:
+        return f"{'out' if self.access == WRITE else 'inout'}({self.buffer!r})"
+
+
+def out(buffer: Buffer) -> Written:
+    """Marks an argument that the task writes in full, whatever it held."""
+    return Written(buffer, WRITE)
+
+
+def inout(buffer: Buffer) -> Written:
+    """Marks an argument that the task reads and writes."""
+    return Written(buffer, READ_WRITE)
+
+
+def as_buffer(value: object) -> Buffer:
+    if not isinstance(value, Buffer):
+        raise invalid(f"a chipfork buffer is needed here, not a {type(value).__name__}")
+    return value
+
+
+def access_of(value: Buffer | Written) -> tuple[Buffer, int]:
+    return (value.buffer, value.access) if isinstance(value, Written) else (as_buffer(value), READ)
+
+
+def natives(*buffers: Buffer) -> list[_native.Buffer]:
+    """The bytes of buffers that must all have one dtype."""
+    for buffer in buffers:
+        if as_buffer(buffer).dtype != buffers[0].dtype:
+            raise Error("TYPE_MISMATCH", f"{buffers[0]!r} and {buffer!r} differ in dtype")
+    return [buffer._native for buffer in buffers]
+
+
+def copy_ends(source: Buffer, destination: Buffer) -> list[_native.Buffer]:
+    ends = natives(source, destination)
+    if source.nbytes != destination.nbytes:
+        raise invalid(f"{source!r} and {destination!r} differ in size; slice the larger one")
+    return ends

@@ -1,0 +1,156 @@
+"""What a kernel sees: its worker, its task, and its buffers as arrays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+from . import _layout, _session
+from ._errors import Error
+from ._layout import Shape
+from ._native import Call, Memory
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+_DLPACK_DEVICES = {"cuda": 2, "opencl": 4, "hip": 10}
+_DTYPE_NAMES = {code: name for name, code in _layout.DLPACK_DTYPES.items()}
+
+
+@dataclass
+class Context:
+    """A worker, as its init hook and its kernels know it."""
+
+    kind: Literal["chip", "host"]
+    rank: int
+    """Its index among the workers of its kind."""
+    world_size: int
+    """How many workers of its kind there are."""
+    epoch: int
+    """How many times they have been restarted together."""
+    incarnation: int
+    """How many workers held this place before it."""
+    backend: str
+    state: Any = field(default=None, repr=False)
+    """What the init hook returned."""
+
+    @property
+    def group_rank(self) -> int:
+        """This task's rank within its group task; 0 outside one."""
+        return Call.group()[0]
+
+    @property
+    def group_size(self) -> int:
+        """The number of ranks in its group task; 1 outside one."""
+        return Call.group()[1]
+
+    @property
+    def native_stream(self) -> int:
+        """The driver's stream. The task ends only when the work that is queued there is done."""
+        return Call.native_stream()
+
+    def should_stop(self) -> bool:
+        """Whether the task's deadline has passed, or the runtime is closing."""
+        return Call.should_stop()
+
+    def barrier(self) -> None:
+        """Waits for every rank of the group task, and raises if one will never come."""
+        Call.barrier()
+
+
+current: Context | None = None
+lent: list[NDArray[Any]] = []
+"""The writable arrays of the task that runs."""
+own_values: list[object] = []
+"""This rank's share of its `per_rank` arguments, while they are unpickled."""
+
+
+def context() -> Context:
+    """The worker that runs the caller."""
+    if current is None:
+        raise Error("INVALID_PROGRAM", "only a kernel or an init hook has a context")
+    return current
+
+
+def _chip_device() -> tuple[int, int]:
+    worker = context()
+    kind = _DLPACK_DEVICES.get(worker.backend)
+    return (kind, worker.rank) if kind else _layout.DLPACK_HOST
+
+
+class DeviceArray:
+    """A kernel's argument in memory that the CPU cannot address. Take it with `from_dlpack`.
+
+    Queue work on it in `context().native_stream`, or finish that work before returning.
+    """
+
+    def __init__(self, memory: Memory, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self._memory, self._shape, self._dtype = memory, shape, dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        # Earlier tasks have finished on the chip, so no stream has anything to wait for.
+        tensor = self._memory, self._shape, self._dtype.name, _chip_device()
+        return _layout.dlpack(*tensor, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _chip_device()
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise Error("NOT_SUPPORTED", f"the CPU cannot address {self!r}; use `from_dlpack`")
+
+    def __repr__(self) -> str:
+        return f"<device array ({self._dtype}, shape {self._shape})>"
+
+
+def array_of(memory: Memory, shape: Shape, dtype: str) -> Any:
+    if memory.on_host:
+        return _layout.numpy().ndarray(shape, _layout.dtype_named(dtype), memory)
+    return DeviceArray(memory, shape, _layout.dtype_named(dtype))
+
+
+def argument(position: int, shape: Shape, dtype: str) -> Any:
+    memory = Call.argument(position)
+    array = array_of(memory, shape, dtype)
+    if memory.writable and memory.on_host:
+        lent.append(array)
+    return array
+
+
+def own_value(index: int) -> object:
+    return own_values[index]
+
+
+class _Offered:
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        made, shape, dtype = Call.offer(self.tensor.__dlpack__(), _chip_device()[0])
+        return _session.claim, (context().rank, made, tuple(shape), _DTYPE_NAMES.get(dtype, dtype))
+
+
+def offer(tensor: Any) -> Any:
+    """Marks a tensor in a kernel's result, which then arrives as a `DEVICE_MALLOC` buffer.
+
+    It is any C-contiguous DLPack tensor in the chip's memory, and is kept alive until that buffer
+    is freed. Order covers only tasks that name the buffer; bind it to cover an object's methods.
+    """
+    if not hasattr(tensor, "__dlpack__"):
+        raise Error("INVALID_ARGUMENT", f"a {type(tensor).__name__} is no DLPack tensor")
+    return _Offered(tensor)

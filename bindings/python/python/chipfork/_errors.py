@@ -1,0 +1,103 @@
+"""The one exception type, and its translation from and to the runtime's errors."""
+
+from __future__ import annotations
+
+import json
+from concurrent.futures import CancelledError
+from traceback import format_exception
+from types import TracebackType
+from typing import Any
+
+
+class Error(Exception):
+    """Anything that goes wrong in chipfork.
+
+    `DEADLINE_EXCEEDED` is also a `TimeoutError`, `OUT_OF_BOUNDS` an `IndexError`, and `CANCELLED` a
+    `concurrent.futures.CancelledError`.
+    """
+
+    __module__ = "chipfork"
+
+    code: str
+    """A stable name, such as `"WORKER_DIED"`."""
+    message: str
+    """All that it says after its code."""
+    facts: dict[str, Any]
+    """Those that apply of `worker`, `task`, `requested`, `available`, `signal`, `log` and more."""
+    type_name: str | None = None
+    """The name of the exception that a kernel or init hook raised."""
+    remote_message: str | None = None
+    """That exception's own message."""
+    traceback: str | None = None
+    """Its traceback, in the worker."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code, self.message, self.facts = code, message, {}
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+
+class DeadlineExceeded(Error, TimeoutError):
+    pass
+
+
+class OutOfBounds(Error, IndexError):
+    pass
+
+
+class Cancelled(Error, CancelledError):
+    pass
+
+
+_CLASSES = {
+    "DEADLINE_EXCEEDED": DeadlineExceeded,
+    "OUT_OF_BOUNDS": OutOfBounds,
+    "CANCELLED": Cancelled,
+}
+# Marks the subject of an error that began as a Python exception.
+_RAISED = "raised "
+
+
+def error(code: str, message: str) -> Error:
+    return _CLASSES.get(code, Error)(code, message)
+
+
+def invalid(message: str) -> Error:
+    return Error("INVALID_ARGUMENT", message)
+
+
+def translate(code: str, message: str, facts: str, cause: Error | None) -> Error:
+    """Called by the native half, for each of the runtime's errors."""
+    made = error(code, message)
+    made.facts = {name: fact for name, fact in json.loads(facts).items() if fact is not None}
+    made.__cause__ = cause
+    if "worker" in made.facts:
+        [(kind, index)] = made.facts["worker"].items()
+        made.facts["worker"] = worker_name(kind == "chip", index)
+    if made.facts.get("subject", "").startswith(_RAISED):
+        made.type_name = made.facts.pop("subject").removeprefix(_RAISED)
+        made.remote_message = message.partition(f"raised {made.type_name}: ")[2]
+        made.traceback = made.facts.pop("log")
+        made.add_note(f"\nIn the worker:\n{made.traceback}".rstrip())
+    return made
+
+
+def worker_name(is_chip: bool, index: int) -> str:
+    return f"chip {index}" if is_chip else f"host worker {index}"
+
+
+def describe(raised: BaseException, frames: TracebackType | None) -> tuple[str, ...]:
+    """Called by the native half in a worker: the code, message, subject and log to fail with."""
+    try:
+        said = str(raised)
+    except Exception:
+        said = "(its message cannot be printed)"
+    subject = _RAISED + type(raised).__name__
+    code = raised.code if isinstance(raised, Error) else "KERNEL_FAILED"
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == "chipfork":
+        frames = frames.tb_next
+    log = "".join(format_exception(type(raised), raised, frames))
+    texts = code, f"{subject}: {said}", subject, log
+    return tuple(text.encode(errors="backslashreplace").decode() for text in texts)

@@ -1,0 +1,124 @@
+"""Sending each function once: its pickle lies in a buffer that its tasks name."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import pickle
+import sys
+import weakref
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from . import _native
+from ._captures import Guard, guards_of
+from ._errors import invalid
+
+_MOST_FUNCTIONS = 1024
+# Pickles up to this size are kept, to recognise an equal function that is made anew.
+_SMALL_PICKLE = 16 << 10
+
+
+class _Sent(NamedTuple):
+    kernel: _native.Kernel
+    guards: list[Guard]
+    code: object
+    """Reloading a module in a notebook replaces its functions' code in place."""
+    anchor: object
+    """Keeps the entry's key from meaning another object."""
+
+
+class Functions:
+    def __init__(self, runtime: _native.Runtime) -> None:
+        serials = itertools.count()
+
+        def send(name: str, pickled: bytes) -> _native.Kernel:
+            return runtime.kernel(name, next(serials).to_bytes(8, "little") + pickled)
+
+        self._send = send
+        self._send_small = functools.lru_cache(_MOST_FUNCTIONS)(send)
+        self._sent: dict[object, _Sent] = {}
+
+    def kernel(self, function: Callable[..., Any], name: str | None = None) -> _native.Kernel:
+        """The kernel that runs `function` as it is now."""
+        key: object = id(function) if name is None else name
+        anchor: object = function
+        sent = self._sent.get(key)
+        if sent is None and name is None and _is_only_code(function):
+            # A lambda in a loop is a new function each time, but its code stays.
+            anchor = function.__code__
+            key = id(anchor), id(function.__globals__)
+            sent = self._sent.get(key)
+        if sent is not None and sent.code is getattr(function, "__code__", None):
+            for is_unchanged in sent.guards:
+                if not is_unchanged():
+                    break
+            else:
+                return sent.kernel
+        return self._send_anew(function, name, key, anchor)
+
+    def _send_anew(
+        self, function: Callable[..., Any], name: str | None, key: object, anchor: object
+    ) -> _native.Kernel:
+        if not callable(function):
+            raise invalid(f"a task needs a function, not a {type(function).__name__}")
+        send_by_value_unless_importable(function)
+        guards = guards_of(function)
+        pickled = pickle.dumps(search_path()) + cloudpickle.dumps(function)
+        name = name or str(getattr(function, "__name__", type(function).__name__))
+        kernel = (self._send_small if len(pickled) <= _SMALL_PICKLE else self._send)(name, pickled)
+
+        sent = self._sent
+        if len(sent) >= _MOST_FUNCTIONS:
+            for oldest in list(sent)[: _MOST_FUNCTIONS // 2]:
+                sent.pop(oldest, None)
+        try:
+            anchor = weakref.ref(anchor, lambda _: sent.pop(key, None))
+        except TypeError:
+            pass
+        sent[key] = _Sent(kernel, guards, getattr(function, "__code__", None), anchor)
+        return kernel
+
+    def clear(self) -> None:
+        self._sent.clear()
+        self._send_small.cache_clear()
+
+
+def _is_only_code(function: object) -> bool:
+    return (
+        type(function) is FunctionType
+        and "<" in function.__qualname__
+        and not (function.__closure__ or function.__defaults__ or function.__kwdefaults__)
+        and not function.__dict__
+    )
+
+
+def search_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def send_by_value_unless_importable(definition: object) -> None:
+    """A worker cannot import a module that was loaded from a path, as test runners do."""
+    module = sys.modules.get(getattr(definition, "__module__", None) or "__main__")
+    file = getattr(module, "__file__", None) or ""
+    if module and module.__name__ != "__main__" and file.endswith(".py"):
+        if not _is_importable(module.__name__, file):
+            cloudpickle.register_pickle_by_value(module)
+
+
+@functools.cache
+def _is_importable(name: str, file: str) -> bool:
+    spec, parts = None, name.split(".")
+    for depth in range(1, len(parts) + 1):
+        path = list(spec.submodule_search_locations or ()) if spec else None
+        specs = (finder.find_spec(".".join(parts[:depth]), path) for finder in sys.meta_path)
+        spec = next(filter(None, specs), None)
+        if spec is None:
+            return False
+    return not (spec and spec.has_location) or os.path.realpath(file) == os.path.realpath(
+        str(spec.origin)
+    )

@@ -1,0 +1,109 @@
+"""One task on a set of chips: kernels, collectives, and building an object on each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from . import _native
+from ._buffer import Buffer, Window, natives
+from ._errors import invalid
+from ._layout import ShapeLike, count
+from ._remote import Remote, Residence
+from ._task import GroupTask
+from ._wire import pack_ranks
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from ._session import Session
+    from ._stream import Chip
+
+T = TypeVar("T")
+Op = Literal["sum", "min", "max"]
+
+
+class Group:
+    """Chips that run tasks together, in one order. A chip's position here is its rank.
+
+    A collective takes a buffer for each rank. Every rank must be able to read every source: use
+    `vmm_windows`, or host backings. Reductions give the same bits on every rank and run.
+    """
+
+    def __init__(self, session: Session, native: _native.Group, chips: tuple[Chip, ...]) -> None:
+        self._session, self._native, self._chips = session, native, chips
+
+    @property
+    def chips(self) -> tuple[Chip, ...]:
+        return self._chips
+
+    def with_deadline(self, seconds: float) -> Group:
+        """The same, with a deadline for each task. It is one decision for all ranks."""
+        return Group(self._session, self._native.with_deadline(seconds), self._chips)
+
+    def submit(
+        self, function: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> GroupTask[list[T]]:
+        """Runs `function` on every rank. See `per_rank` for arguments that differ."""
+        kernel = self._session.functions.kernel(function)
+        ranks = pack_ranks(args, kwargs, len(self._chips))
+        return GroupTask(self._session, self._native.submit(kernel, ranks, None))
+
+    def create(self, factory: Callable[..., object], /, *args: Any, **kwargs: Any) -> Remote:
+        """Builds `factory(*args, **kwargs)` on every rank, and waits for that."""
+        chips = [chip.index for chip in self._chips]
+        residence = Residence(self._session, self._native, chips, factory, args, kwargs)
+        residence.build()
+        return Remote(residence, range(len(chips)))
+
+    def vmm_windows(self, shape: ShapeLike, dtype: DTypeLike) -> list[Window]:
+        """A window on each rank, which all the others may read."""
+        indices = {chip.index for chip in self._chips}
+        return [chip.vmm_window(shape, dtype, indices - {chip.index}) for chip in self._chips]
+
+    def all_reduce(self, buffers: Sequence[Buffer], op: Op = "sum") -> GroupTask[None]:
+        """Replaces every rank's buffer with the reduction of them all."""
+        [parts] = self._sides(buffers)
+        return self._task(self._native.reduce(parts, None, buffers[0].dtype.name, op))
+
+    def reduce_scatter(
+        self, sources: Sequence[Buffer], destinations: Sequence[Buffer], op: Op = "sum"
+    ) -> GroupTask[None]:
+        """Gives rank `r` the reduction of every source's `r`th part."""
+        wholes, parts = self._sides(sources, destinations)
+        return self._task(self._native.reduce(wholes, parts, sources[0].dtype.name, op))
+
+    def all_gather(
+        self, sources: Sequence[Buffer], destinations: Sequence[Buffer]
+    ) -> GroupTask[None]:
+        """Gives every rank all sources, in rank order."""
+        return self._task(self._native.all_gather(*self._sides(sources, destinations)))
+
+    def all_to_all(
+        self, sources: Sequence[Buffer], destinations: Sequence[Buffer]
+    ) -> GroupTask[None]:
+        """Gives rank `r` every source's `r`th part, in rank order."""
+        sides, ranks = self._sides(sources, destinations), len(self._chips)
+        if sources[0].nbytes // sources[0].dtype.itemsize % ranks:
+            raise invalid(f"{sources[0]!r} cannot be cut into {ranks} equal parts")
+        return self._task(self._native.all_to_all(*sides))
+
+    def broadcast(self, buffers: Sequence[Buffer], root: int = 0) -> GroupTask[None]:
+        """Copies rank `root`'s buffer to all the others."""
+        [parts] = self._sides(buffers)
+        return self._task(self._native.broadcast(parts, count(root, "the root")))
+
+    def _sides(self, *sides: Sequence[Buffer]) -> list[list[_native.Buffer]]:
+        ranks = len(self._chips)
+        for side in sides:
+            if len(side) != ranks:
+                raise invalid(f"the group has {ranks} ranks, but {len(side)} buffers were given")
+            if len({len(part) for part in natives(*sides[0][:1], *side)[1:]}) > 1:
+                raise invalid(f"the ranks' buffers differ in size: {list(side)}")
+        return [natives(*side) for side in sides]
+
+    def _task(self, receipt: _native.Receipt) -> GroupTask[None]:
+        return GroupTask(self._session, receipt)
+
+    def __repr__(self) -> str:
+        return f"<group of chips {[chip.index for chip in self._chips]}>"

@@ -1,0 +1,141 @@
+"""Shapes, dtypes and indexing. Below this, a buffer is only bytes."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+from ._errors import Error, error, invalid
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import DTypeLike, NDArray
+
+    from . import _native
+
+Shape = tuple[int, ...]
+ShapeLike = SupportsIndex | Iterable[SupportsIndex]
+
+_MAX_BYTES = 2**63 - 1
+_DLPACK_KINDS = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5}
+_WIDTHS = {"float": (16, 32, 64), "bfloat": (16,), "complex": (64, 128)}
+DLPACK_DTYPES = {"bool": (6, 8)} | {
+    f"{kind}{bits}": (code, bits)
+    for kind, code in _DLPACK_KINDS.items()
+    for bits in _WIDTHS.get(kind, (8, 16, 32, 64))
+}
+"""Every dtype that a buffer can have, with its DLPack code and bits."""
+DLPACK_HOST = (1, 0)
+
+
+@functools.cache
+def numpy() -> Any:
+    return importlib.import_module("numpy")
+
+
+def dtype_of(dtype: DTypeLike) -> np.dtype[Any]:
+    try:
+        if isinstance(dtype, str) and dtype == "bfloat16":
+            importlib.import_module("ml_dtypes")
+        found: np.dtype[Any] = numpy().dtype(dtype)
+    except ImportError:
+        raise Error("NOT_SUPPORTED", "NumPy has no bfloat16; `pip install ml_dtypes`") from None
+    except (TypeError, ValueError):
+        raise invalid(f"{dtype!r} is not a NumPy dtype") from None
+    if found.name not in DLPACK_DTYPES or not found.isnative:
+        choices = ", ".join(DLPACK_DTYPES)
+        raise Error("NOT_SUPPORTED", f"a buffer cannot hold {found}; it holds one of {choices}")
+    return found
+
+
+dtype_named = functools.cache(dtype_of)
+
+
+def count(value: SupportsIndex, what: str, limit: int = 2**64) -> int:
+    """`value`, if it is a whole number from 0 to below `limit`."""
+    number = operator.index(value)
+    if not 0 <= number < limit:
+        raise invalid(f"{what} must be from 0 to {limit - 1}, not {number}")
+    return number
+
+
+def dimensions(shape: ShapeLike) -> Shape:
+    return tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+
+
+def measure(shape: ShapeLike, dtype: DTypeLike) -> tuple[Shape, np.dtype[Any], int]:
+    """The shape, the dtype and the number of bytes."""
+    lengths, element = dimensions(shape), dtype_of(dtype)
+    if any(length < 0 for length in lengths):
+        raise invalid(f"the shape {lengths} has a negative length")
+    if math.prod(filter(None, lengths)) * element.itemsize > _MAX_BYTES:
+        raise Error("OUT_OF_MEMORY", f"{lengths} of {element} is more than any memory holds")
+    return lengths, element, math.prod(lengths) * element.itemsize
+
+
+def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return array.reshape(-1).view("uint8")
+
+
+def select(shape: Shape, key: object) -> tuple[int, Shape]:
+    """The first element and the shape of `array[key]`, unless that has gaps."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    spare = len(shape) - sum(part is not None and part is not ... for part in keys)
+    ellipses = [position for position, part in enumerate(keys) if part is ...]
+    if spare < 0 or len(ellipses) > 1:
+        raise error("OUT_OF_BOUNDS", f"{key!r} has too many indices for the shape {shape}")
+    position = ellipses[0] if ellipses else len(keys)
+    keys[position : position + 1] = [slice(None)] * spare
+
+    first, axis, kept = 0, 0, []
+    for part in keys:
+        if part is None:
+            kept.append((1, 0))
+            continue
+        length, stride = shape[axis], math.prod(shape[axis + 1 :])
+        axis += 1
+        if isinstance(part, slice):
+            chosen = range(length)[part]
+            first += chosen.start * stride
+            kept.append((len(chosen), chosen.step * stride))
+        elif isinstance(part, bool) or not hasattr(part, "__index__") or getattr(part, "ndim", 0):
+            raise _needs_a_copy(key, shape)
+        elif -length <= operator.index(part) < length:
+            first += operator.index(part) % length * stride
+        else:
+            raise error("OUT_OF_BOUNDS", f"there is no index {part} in an axis of {length}")
+
+    lengths = tuple(length for length, _ in kept)
+    if 0 in lengths:
+        return 0, lengths
+    for axis, (length, stride) in enumerate(kept):
+        if length > 1 and stride != math.prod(lengths[axis + 1 :]):
+            raise _needs_a_copy(key, shape)
+    return first, lengths
+
+
+def _needs_a_copy(key: object, shape: Shape) -> Error:
+    return Error(
+        "NOT_SUPPORTED",
+        f"{key!r} of the shape {shape} is not one contiguous range, and would need a copy; "
+        "pass the rows that hold it, and index them in the kernel",
+    )
+
+
+def dlpack(
+    memory: _native.Memory,
+    shape: Shape,
+    dtype: str,
+    device: tuple[int, int],
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
+) -> object:
+    if copy or dl_device not in (None, device):
+        raise BufferError("chipfork lends its memory where it is, and never copies it")
+    versioned = max_version is not None and max_version[0] >= 1
+    return memory.dlpack(shape, DLPACK_DTYPES[dtype], device, versioned)

@@ -1,0 +1,209 @@
+"""Handles to objects that live in chips' workers."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from . import _native, _objects
+from ._buffer import Buffer, Written, access_of
+from ._errors import Error, error, invalid
+from ._functions import send_by_value_unless_importable
+from ._task import GroupTask
+from ._wire import PerRank, pack_ranks
+
+if TYPE_CHECKING:
+    from ._session import Session
+
+_keys = itertools.count()
+
+
+class Footprint:
+    """What one object holds in its workers. It outlives the object's handles, to be cleared."""
+
+    def __init__(self, runtime: _native.Runtime, chips: list[int], drop: _native.Kernel) -> None:
+        self.key = next(_keys)
+        self.alone = [runtime.group([chip]) for chip in chips]
+        self.states: list[_native.State] = []
+        self.bindings: dict[tuple[int, str], tuple[_native.Buffer, int, object, str]] = {}
+        """By rank and attribute: the buffer, its access, shape and dtype."""
+        self._drop = drop
+
+    def unbind_all(self) -> None:
+        for rank, attribute in self.bindings:
+            # A worker that has died has no bindings.
+            with contextlib.suppress(Error):
+                self.states[rank].unbind(_objects.binding_name(self.key, attribute))
+
+    def clear(self) -> None:
+        self.unbind_all()
+        self.bindings.clear()
+        self.states = []
+        for group in self.alone:
+            with contextlib.suppress(Error):
+                group.submit(self._drop, pack_ranks((self.key,), {}, 1), None)
+
+
+class Residence:
+    """One object on each rank, and all that it takes to build them again."""
+
+    def __init__(
+        self,
+        session: Session,
+        group: _native.Group,
+        chips: list[int],
+        factory: Callable[..., object],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        if not callable(factory):
+            raise invalid(f"an object needs a class or function, not a {type(factory).__name__}")
+        send_by_value_unless_importable(factory)
+        self.session, self.chips, self._group = session, chips, group
+        self.name = str(getattr(factory, "__name__", type(factory).__name__))
+        self.footprint = Footprint(session.native, chips, session.functions.kernel(_objects.drop))
+        self._recipe = pack_ranks((self.footprint.key, factory, *args), kwargs, len(chips))
+        self._finalizer = weakref.finalize(self, session.chores.append, self.footprint.clear)
+
+    def states(self) -> list[_native.State]:
+        if not self._finalizer.alive:
+            raise Error("STALE_HANDLE", f"the {self.name} is closed")
+        return self.footprint.states
+
+    def build(self) -> None:
+        self.states()
+        self.session.do_chores()
+        footprint = self.footprint
+        states = self._group.states()
+        footprint.unbind_all()
+        footprint.states = states
+        kernel = self.session.functions.kernel(_objects.build, self.name)
+        GroupTask(self.session, self._group.submit(kernel, self._recipe, states)).result()
+        for (rank, attribute), binding in list(footprint.bindings.items()):
+            try:
+                self.bind(rank, attribute, *binding)
+            except Error as refusal:
+                if refusal.code != "BACKING_LOST":
+                    raise
+                del footprint.bindings[rank, attribute]
+                message = f"{self.name}.{attribute} is not bound again: {refusal}"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def bind(
+        self, rank: int, attribute: str, buffer: _native.Buffer, access: int, *layout: Any
+    ) -> None:
+        footprint, state = self.footprint, self.states()[rank]
+        name = _objects.binding_name(footprint.key, attribute)
+        state.bind(name, (buffer, access))
+        try:
+            self._run(rank, _objects.bind, attribute, *layout)
+        except BaseException:
+            with contextlib.suppress(Error):
+                state.unbind(name)
+            raise
+        footprint.bindings[rank, attribute] = buffer, access, *layout
+
+    def unbind(self, rank: int, attribute: str) -> None:
+        footprint, state = self.footprint, self.states()[rank]
+        if footprint.bindings.pop((rank, attribute), None) is None:
+            raise invalid(f"no buffer is bound as {self.name}.{attribute}")
+        state.unbind(_objects.binding_name(footprint.key, attribute))
+        self._run(rank, _objects.unbind, attribute)
+
+    def _run(self, rank: int, function: Callable[..., None], *args: object) -> None:
+        kernel = self.session.functions.kernel(function)
+        packets = pack_ranks((self.footprint.key, *args), {}, 1)
+        receipt = self.footprint.alone[rank].submit(kernel, packets, [self.states()[rank]])
+        GroupTask(self.session, receipt).result()
+
+    def close(self) -> None:
+        self._finalizer()
+        self._recipe = []
+        self.session.do_chores()
+
+
+class Remote:
+    """An object on each rank of a group, from `Group.create`. `remote[rank]` is one of them.
+
+    Calls run in the order of their submission. After a worker's death they raise `STALE_HANDLE`,
+    until `rebuild`.
+    """
+
+    def __init__(
+        self,
+        residence: Residence,
+        ranks: Sequence[int],
+        answering: int | None = None,
+        deadline: float | None = None,
+    ) -> None:
+        self._residence, self._ranks = residence, ranks
+        self._answering, self._deadline = answering, deadline
+        self._group = residence.session.native.group([residence.chips[rank] for rank in ranks])
+        if deadline is not None:
+            self._group = self._group.with_deadline(deadline)
+
+    def submit(self, method: str, /, *args: Any, **kwargs: Any) -> GroupTask[Any]:
+        """Calls a method on every rank. Its value is a list, unless only one rank answers."""
+        if not isinstance(method, str):
+            raise invalid(f"a method is given by its name, not as a {type(method).__name__}")
+        residence, answering = self._residence, self._answering
+        session, states = residence.session, residence.states()
+        session.do_chores()
+        kernel = session.functions.kernel(_objects.call, f"{residence.name}.{method}")
+        args = residence.footprint.key, method, answering, *args
+        packets = pack_ranks(args, kwargs, len(self._ranks))
+        receipt = self._group.submit(kernel, packets, [states[rank] for rank in self._ranks])
+        return GroupTask(session, receipt, answering)
+
+    def with_result_of(self, rank: int) -> Remote:
+        """The same, where all ranks run a call and any can fail it, but only one's value is sent."""
+        return Remote(self._residence, self._ranks, self._position(rank), self._deadline)
+
+    def with_deadline(self, seconds: float) -> Remote:
+        return Remote(self._residence, self._ranks, self._answering, seconds)
+
+    def bind(self, attribute: str, buffer: Buffer | Written) -> None:
+        """Sets an attribute to a buffer's array, which the object may keep between calls.
+
+        Every call in that worker then counts as reading it, or as writing it if it is `inout`.
+        Give a `per_rank` for a buffer each.
+        """
+        given = buffer.values if isinstance(buffer, PerRank) else [buffer] * len(self._ranks)
+        if len(given) != len(self._ranks):
+            raise invalid(f"there are {len(self._ranks)} ranks, but {len(given)} buffers")
+        for rank, (each, access) in zip(self._ranks, list(map(access_of, given)), strict=True):
+            self._residence.bind(
+                rank, attribute, each._native, access, each._shape, each._dtype_name
+            )
+
+    def unbind(self, attribute: str) -> None:
+        """Ends a binding, and sets the attribute to `None`."""
+        for rank in self._ranks:
+            self._residence.unbind(rank, attribute)
+
+    def rebuild(self) -> None:
+        """Waits for replacements, builds the object anew on all ranks, and binds its buffers."""
+        self._residence.build()
+
+    def close(self) -> None:
+        """Drops the object on all ranks, after the calls so far. So does losing every handle."""
+        self._residence.close()
+
+    def __getitem__(self, rank: int) -> Remote:
+        return Remote(self._residence, [self._ranks[self._position(rank)]], 0, self._deadline)
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __repr__(self) -> str:
+        chips = [self._residence.chips[rank] for rank in self._ranks]
+        return f"<{self._residence.name} on chips {chips}>"
+
+    def _position(self, rank: int) -> int:
+        if not -len(self) <= rank < len(self):
+            raise error("OUT_OF_BOUNDS", f"there is no rank {rank} among {len(self)}")
+        return range(len(self))[rank]

@@ -1,0 +1,255 @@
+"""Starting, using and closing a runtime."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import marshal
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+
+import cloudpickle
+
+from . import _layout, _native, _supervisor
+from ._buffer import Buffer, copy_ends
+from ._context import Context
+from ._errors import Error, error, invalid
+from ._functions import send_by_value_unless_importable
+from ._group import Group
+from ._layout import ShapeLike, count
+from ._session import Session
+from ._stream import Chip, DeviceKernel, Signal, Worker
+from ._task import wait_in_slices
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+Environment = Mapping[str, str]
+
+
+class Runtime:
+    """A supervisor, its workers and their buffers. Threads can share it.
+
+    Workers are forks of a fresh interpreter, so the caller's threads, drivers and `__main__` do not
+    matter. An option that is `None` has the default of the Rust API.
+
+    Args:
+        hosts: The number of host workers.
+        chips: The number of chips, each with a worker.
+        backend: `"cpu"`, `"opencl"`, `"cuda"` or `"hip"`.
+        init: Runs with the `Context` in each worker and replacement, and returns its `state`.
+        preload: Modules that the supervisor imports once, so that every fork has them.
+        env: Variables for all workers, and for preloading.
+        chip_env: Variables for each chip, set before its own imports.
+        host_env: The same for each host worker.
+        restart: Who is replaced after a death: the worker, all of its kind, or nobody.
+        restart_budget: At most so many restarts in so many seconds.
+        hand_over_queued: Whether a dead worker's queued tasks go to its replacement, or fail.
+        start_timeout: The seconds that a worker has to open its chip and run `init`.
+        stop_grace: The seconds that a task may overrun its deadline, before its worker is killed.
+        streams_per_chip: Its main stream included.
+        ring_slots: How many tasks a stream holds before submitting waits.
+        arena_bytes: The address space for `FORK_SHM`.
+        chip_memory: The bytes that each chip may hand out.
+    """
+
+    def __init__(
+        self,
+        hosts: int = 0,
+        chips: int = 0,
+        backend: str = "cpu",
+        *,
+        init: Callable[[Context], object] | None = None,
+        preload: Iterable[str] = (),
+        env: Environment | None = None,
+        chip_env: Sequence[Environment] = (),
+        host_env: Sequence[Environment] = (),
+        restart: Literal["worker", "group", "never"] = "worker",
+        restart_budget: tuple[int, float] | None = None,
+        hand_over_queued: bool = False,
+        start_timeout: float | None = None,
+        stop_grace: float | None = None,
+        streams_per_chip: int | None = None,
+        ring_slots: int | None = None,
+        arena_bytes: int | None = None,
+        chip_memory: int | None = None,
+    ) -> None:
+        sizes = {
+            "streams_per_chip": streams_per_chip,
+            "ring_slots": ring_slots,
+            "arena_bytes": arena_bytes,
+            "chip_memory": chip_memory,
+        }
+        options = {
+            "hosts": count(hosts, "hosts"),
+            "chips": count(chips, "chips"),
+            "backend": backend,
+            "setup": marshal.dumps((str(backend), _pickled_hook(init))),
+            "env": [
+                *_variables(None, env or {}),
+                *(it for rank, own in enumerate(chip_env) for it in _variables((True, rank), own)),
+                *(it for rank, own in enumerate(host_env) for it in _variables((False, rank), own)),
+            ],
+            "restart": restart,
+            "restart_budget": restart_budget,
+            "hand_over_queued": hand_over_queued,
+            "start_timeout": start_timeout,
+            "stop_grace": stop_grace,
+            **{name: size if size is None else count(size, name) for name, size in sizes.items()},
+        }
+        with _supervisor.command([preload] if isinstance(preload, str) else preload) as command:
+            self._session = Session(_native.Runtime({**options, "command": command}))
+        self._hosts = tuple(Worker(self._session, index) for index in range(hosts))
+        self._chips = tuple(Chip(self._session, index) for index in range(chips))
+
+    @property
+    def hosts(self) -> tuple[Worker, ...]:
+        return self._hosts
+
+    @property
+    def chips(self) -> tuple[Chip, ...]:
+        return self._chips
+
+    def any_host(self) -> Worker:
+        """The live host worker with the fewest unfinished tasks. Ask again for each task."""
+        return self._hosts[self._session.native.any_host()]
+
+    def group(self, chips: Iterable[int] | None = None) -> Group:
+        """The group of the chips with these indices; by default, of all."""
+        chosen = range(len(self._chips)) if chips is None else chips
+        indices = [count(index, "a chip's index") for index in chosen]
+        native = self._session.native.group(indices)
+        return Group(self._session, native, tuple(self._chips[index] for index in indices))
+
+    def fork_shm(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
+        """A buffer in host memory that the application and all workers share."""
+        shape, dtype, nbytes = _layout.measure(shape, dtype)
+        return Buffer(self._session, self._session.native.fork_shm(nbytes), shape, dtype)
+
+    def posix_shm(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
+        """As `fork_shm`, in a named object that other programs can open until it is freed."""
+        shape, dtype, nbytes = _layout.measure(shape, dtype)
+        return Buffer(self._session, self._session.native.posix_shm(nbytes), shape, dtype)
+
+    def attach(self, name: str, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
+        """The start of another program's named object, as a buffer. It must never shrink."""
+        shape, dtype, nbytes = _layout.measure(shape, dtype)
+        whole = self._session.native.attach(name)
+        if nbytes > len(whole):
+            message = f"{shape} of {dtype} takes {nbytes} bytes, and {name!r} has {len(whole)}"
+            raise error("OUT_OF_BOUNDS", message)
+        return Buffer(self._session, whole.slice(0, nbytes), shape, dtype)
+
+    def copy_staged(self, source: Buffer, destination: Buffer) -> None:
+        """Copies through host memory, and waits: the way between two chips' private buffers."""
+        self._session.native.copy_staged(*copy_ends(source, destination))
+
+    def signal(self) -> Signal:
+        """A new signal, whose value is 0."""
+        return Signal(self._session.native.signal())
+
+    def device_kernel(
+        self, code: str | bytes, entry: str, options: Sequence[str] = ()
+    ) -> DeviceKernel:
+        """The kernel `entry` in source (`str`) or a module (`bytes`). Chips compile it on first use."""
+        encoded = code.encode() if isinstance(code, str) else code
+        native = self._session.native.device_kernel(encoded, isinstance(code, str), entry, options)
+        return DeviceKernel(native)
+
+    def events(self) -> Events:
+        """Subscribes to deaths and replacements from now on."""
+        return Events(self._session.native.events())
+
+    def inspect(self) -> dict[str, Any]:
+        """What the runtime is doing now, as `chipfork inspect --json` has it. It never waits."""
+        return dict(json.loads(self._session.native.inspect()))
+
+    def sync(self, timeout: float | None = None) -> None:
+        """Waits for all tasks and frees so far, and raises the first failure that nobody has seen."""
+        self._session.do_chores()
+        self._session.native.sync(timeout)
+
+    def close(self, grace: float = 10.0) -> None:
+        """Gives the tasks so far `grace` seconds, ends the rest with `CLOSED`, and ends all workers.
+
+        It raises the first failure that nobody has seen. Host buffers can still be read.
+        """
+        if math.isnan(grace):
+            raise invalid("NaN is no number of seconds")
+        self._session.close(grace)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Closes it. After an exception tasks get no time, and their failures do not hide that."""
+        if kind is None:
+            return self.close()
+        with contextlib.suppress(Error):
+            self.close(0)
+
+    def __repr__(self) -> str:
+        return f"chipfork.Runtime(hosts={len(self._hosts)}, chips={len(self._chips)})"
+
+
+def _pickled_hook(init: Callable[[Context], object] | None) -> bytes:
+    if init is None:
+        return b""
+    if not callable(init):
+        raise invalid(f"`init` must be a function, not a {type(init).__name__}")
+    send_by_value_unless_importable(init)
+    return bytes(cloudpickle.dumps(init))
+
+
+def _variables(place: tuple[bool, int] | None, variables: Environment) -> list[tuple[Any, ...]]:
+    if not isinstance(variables, Mapping) or not all(
+        isinstance(text, str) for pair in variables.items() for text in pair
+    ):
+        raise invalid(f"an environment maps strings to strings, unlike {variables!r}")
+    return [(place, key, value) for key, value in variables.items()]
+
+
+class Event(NamedTuple):
+    """A worker's death, or its replacement's readiness."""
+
+    kind: Literal["died", "replaced"]
+    worker: str
+    """Such as `"chip 0"`."""
+    incarnation: int
+    pid: int
+    error: Error | None
+    """How it died."""
+
+
+class Events:
+    """A subscription. As an iterator it waits for each event, and ends with the runtime."""
+
+    def __init__(self, native: _native.Events) -> None:
+        self._native = native
+
+    def get(self, timeout: float | None = None) -> Event:
+        """The next event; `DEADLINE_EXCEEDED` after `timeout`, or `CLOSED` if none can come."""
+        while not (fields := wait_in_slices(self._native.next, timeout, "an event")):
+            pass
+        return Event(*fields)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        try:
+            return self.get()
+        except Error:
+            raise StopIteration from None
+
+
+def list_chips(backend: str) -> list[dict[str, Any]]:
+    """The `Chip.info` of each chip that `backend` finds. Its driver is not loaded in this process."""
+    with _supervisor.command() as command:
+        return list(json.loads(_native.list_chips(command, backend)))
+
+
+def inspect(pid: int) -> list[dict[str, Any]]:
+    """As `Runtime.inspect`, for each runtime that process `pid` has started or is part of."""
+    return list(json.loads(_native.inspect_process(count(pid, "a pid", 2**31))))

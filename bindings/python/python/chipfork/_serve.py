@@ -1,0 +1,114 @@
+"""A worker's life: the native half calls `start`, `run` for each task, and `stop`."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import marshal
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from . import _context, _objects
+from ._context import Context, argument, lent, own_values
+from ._native import Call
+from ._wire import PICKLED, pack_result
+
+_MOST_FUNCTIONS = 1024
+_MOST_FUNCTION_BYTES = 256 << 20
+
+_functions: dict[int, Callable[..., Any]] = {}
+_sizes: dict[int, int] = {}
+
+
+def start(
+    identity: tuple[bool, int, int, int, int], environment: list[tuple[str, str]], setup: bytes
+) -> None:
+    os.environ.update({key: value for key, value in environment if os.getenv(key) != value})
+    _reseed()
+    backend, hook = marshal.loads(setup)
+    is_chip, *numbers = identity
+    rank, world_size, epoch, incarnation = numbers
+    worker = Context("chip" if is_chip else "host", rank, world_size, epoch, incarnation, backend)
+    _context.current = worker
+    try:
+        if hook:
+            worker.state = pickle.loads(hook)(worker)
+    finally:
+        _flush()
+
+
+def _reseed() -> None:
+    """Preloaded generators would draw the same numbers in every fork. `random` sees to itself."""
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+
+
+def run(serial: int, payload: bytes) -> bytes:
+    try:
+        function = _functions.get(serial)
+        if function is None:
+            function = _load(serial)
+        if not payload:
+            result = function()
+        elif payload[0] == PICKLED:
+            args, kwargs = _unpickle(payload)
+            result = function(*args, **kwargs)
+        else:
+            args, slots, names = marshal.loads(payload)
+            for index, position, shape, dtype in slots:
+                args[index] = argument(position, shape, dtype)
+            if names:
+                kwargs = dict(zip(names, args[-len(names) :], strict=True))
+                result = function(*args[: -len(names)], **kwargs)
+            else:
+                result = function(*args)
+        return b"" if result is None else pack_result(result)
+    finally:
+        # An array that the kernel kept must not write what is by then another task's.
+        while lent:
+            lent.pop().setflags(False)
+        _flush()
+
+
+def _unpickle(payload: bytes) -> Any:
+    file = io.BytesIO(payload)
+    own_values[:] = pickle.load(file)
+    try:
+        return pickle.load(file)
+    finally:
+        own_values.clear()
+
+
+def _load(serial: int) -> Callable[..., Any]:
+    pickled = Call.function()
+    file = io.BytesIO(pickled)
+    sys.path += [entry for entry in pickle.load(file) if entry not in sys.path]
+    function: Callable[..., Any] = pickle.load(file)
+    while len(_sizes) >= _MOST_FUNCTIONS or sum(_sizes.values()) > _MOST_FUNCTION_BYTES:
+        oldest = next(iter(_sizes))
+        del _functions[oldest], _sizes[oldest]
+    _functions[serial], _sizes[serial] = function, len(pickled)
+    return function
+
+
+def _flush() -> None:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except (AttributeError, OSError, ValueError):
+        # Nobody reads it, or it is closed; that is no failure of the task's.
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stderr.flush()
+
+
+def stop() -> None:
+    """Runs the destructors of the worker's objects and state."""
+    _objects.objects.clear()
+    _context.context().state = None
+    _functions.clear()
+    _flush()

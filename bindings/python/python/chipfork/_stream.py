@@ -1,0 +1,227 @@
+"""Streams, and the workers and chips whose main streams take kernels."""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from . import _layout, _native
+from ._buffer import Buffer, Grant, Window, Written, access_of, as_buffer, copy_ends, is_writable
+from ._errors import error, invalid, worker_name
+from ._layout import ShapeLike, count
+from ._task import Task, wait_in_slices
+from ._wire import pack
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
+    from ._session import Session
+
+T = TypeVar("T")
+Path = str | os.PathLike[str]
+
+
+class Signal:
+    """A 64-bit word that streams and the application write and wait for, outside inferred order."""
+
+    def __init__(self, native: _native.Signal) -> None:
+        self._native = native
+
+    def get(self) -> int:
+        return self._native.get()
+
+    def set(self, value: int) -> None:
+        """Writes `value` now, and releases the streams that wait for it or less."""
+        self._native.set(count(value, "a signal's value"))
+
+    def wait(self, value: int, timeout: float | None = None) -> None:
+        """Waits until it is `value` or more."""
+        wanted = count(value, "a signal's value")
+        wait_in_slices(lambda seconds: self._native.wait(wanted, seconds), timeout, "the signal")
+
+
+class DeviceKernel:
+    """Source or a compiled module, from `Runtime.device_kernel`, for `Stream.launch`."""
+
+    def __init__(self, native: _native.DeviceKernel) -> None:
+        self._native = native
+
+
+class Stream:
+    """An in-order queue of tasks on one worker.
+
+    A task also waits for earlier tasks on any stream whose bytes it reads or writes. Submitting
+    returns at once unless the stream is full. It raises, and nothing runs, if a rule is broken.
+    """
+
+    def __init__(self, session: Session, native: _native.Stream) -> None:
+        self._session, self._native = session, native
+
+    def with_deadline(self, seconds: float) -> Self:
+        """The same, giving each task so long from its submission.
+
+        A kernel that is late sees `context().should_stop()`; if it goes on, its worker is killed.
+        """
+        limited = copy.copy(self)
+        limited._native = self._native.with_deadline(seconds)
+        return limited
+
+    def copy(self, source: Buffer, destination: Buffer) -> Task[None]:
+        """Copies between buffers of one size and dtype, both of which this worker can reach."""
+        return Task(self._session, self._native.copy(*copy_ends(source, destination)))
+
+    def fill(self, destination: Buffer, value: complex) -> Task[None]:
+        element = as_buffer(destination)._elements(value)
+        if element.size != 1:
+            raise invalid(f"a fill takes one value, not {element.size}")
+        return Task(self._session, self._native.fill(destination._native, element.tobytes()))
+
+    def inject(self, destination: Buffer, values: ArrayLike) -> Task[None]:
+        """Writes a few values at the start of `destination`. They travel in the task itself."""
+        if isinstance(values, bytes | bytearray):
+            values = memoryview(values)
+        payload = as_buffer(destination)._elements(values)
+        if payload.nbytes > destination.nbytes:
+            raise error("OUT_OF_BOUNDS", f"{payload.size} values do not fit in {destination!r}")
+        return Task(self._session, self._native.inject(destination._native, payload.tobytes()))
+
+    def read_file(
+        self, path: Path, destination: Buffer, *, offset: int = 0, direct: bool = True
+    ) -> Task[int]:
+        """Fills `destination` from a file. Its value is the bytes read: fewer at the file's end."""
+        return self._transfer(destination, path, offset, direct, False)
+
+    def write_file(
+        self, source: Buffer, path: Path, *, offset: int = 0, direct: bool = True
+    ) -> Task[int]:
+        """Writes `source` to a file, which is created if need be and never truncated."""
+        return self._transfer(source, path, offset, direct, True)
+
+    def wait_value(self, signal: Signal, value: int) -> Task[None]:
+        """Holds this stream until `signal` is `value` or more."""
+        return Task(self._session, self._native.wait_value(signal._native, count(value, "a value")))
+
+    def write_value(self, signal: Signal, value: int) -> Task[None]:
+        """Writes `value` to `signal` once the stream's earlier tasks have ended, well or not."""
+        receipt = self._native.write_value(signal._native, count(value, "a value"))
+        return Task(self._session, receipt)
+
+    def launch(
+        self,
+        kernel: DeviceKernel,
+        /,
+        *args: object,
+        blocks: int | Sequence[int],
+        threads: int | Sequence[int],
+        shared_bytes: int = 0,
+    ) -> Task[None]:
+        """Runs a device kernel on buffers, NumPy scalars and `bytes`.
+
+        Nothing can check that it takes just these arguments and stays within them.
+        """
+        grid = _extent(blocks), _extent(threads), count(shared_bytes, "shared_bytes", 2**32)
+        receipt = self._native.launch(kernel._native, grid, list(map(_parameter, args)))
+        return Task(self._session, receipt)
+
+    def _transfer(
+        self, buffer: Buffer, path: Path, offset: int, direct: bool, is_write: bool
+    ) -> Task[int]:
+        file = os.fsdecode(path), count(offset, "an offset"), direct
+        return Task(self._session, self._native.transfer(as_buffer(buffer)._native, file, is_write))
+
+
+def _extent(extent: int | Sequence[int]) -> list[int]:
+    lengths = [count(length, "a grid's length", 2**32) for length in _layout.dimensions(extent)]
+    if not 1 <= len(lengths) <= 3:
+        raise invalid(f"a grid has 1 to 3 dimensions, not {len(lengths)}")
+    return [*lengths, 1, 1][:3]
+
+
+def _parameter(value: object) -> tuple[_native.Buffer, int] | bytes:
+    if isinstance(value, Buffer | Written):
+        buffer, access = access_of(value)
+        return buffer._native, access
+    if isinstance(value, _layout.numpy().generic):
+        return bytes(value.tobytes())
+    if isinstance(value, bytes):
+        return value
+    raise invalid(f"{value!r} has no size in C; pass a NumPy scalar such as np.int32(n), or bytes")
+
+
+class Worker(Stream):
+    """A host worker, or a chip's. It stands for the place, whichever process holds that."""
+
+    def __init__(self, session: Session, index: int) -> None:
+        self._place = isinstance(self, Chip), index
+        super().__init__(session, session.native.stream(self._place, 0))
+
+    @property
+    def index(self) -> int:
+        return self._place[1]
+
+    @property
+    def pid(self) -> int:
+        """Its process. While a replacement starts, this waits for it."""
+        return self._session.native.pid(self._place)
+
+    def wait_ready(self, timeout: float | None = None) -> int:
+        """Waits until it, or its replacement, takes tasks. Returns its incarnation."""
+        return self._session.native.wait_ready(self._place, timeout)
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Task[T]:
+        """Runs `function` in this worker. Buffers arrive as arrays, and all else as copies."""
+        session = self._session
+        payload, uses = pack(args, kwargs) if args or kwargs else (b"", ())
+        return Task(session, self._native.submit(session.functions.kernel(function), payload, uses))
+
+    def __repr__(self) -> str:
+        return f"<{worker_name(*self._place)}>"
+
+
+class Chip(Worker):
+    """A worker with memory of its own, and more streams."""
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What it is and can do: `backend`, `name`, `identity`, `memory`, `capabilities`, ..."""
+        return dict(json.loads(self._session.native.chip_info(self.index)))
+
+    def memory(self) -> tuple[int, int]:
+        """Its free and its total memory, in bytes."""
+        return self._session.native.chip_memory(self.index)
+
+    def stream(self, index: int) -> Stream:
+        """One of its streams, which advance independently. Number 0 is the chip's own."""
+        native = self._session.native.stream(self._place, count(index, "a stream's index"))
+        return Stream(self._session, native)
+
+    def device_malloc(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
+        """A buffer that only this chip can reach. It is lost if the chip's worker dies."""
+        shape, dtype, nbytes = _layout.measure(shape, dtype)
+        native = self._session.native.device_malloc(self.index, nbytes)
+        return Buffer(self._session, native, shape, dtype)
+
+    def vmm_window(
+        self,
+        shape: ShapeLike,
+        dtype: DTypeLike,
+        peers: Iterable[int] | Mapping[int, Grant] = (),
+        *,
+        capacity: int | None = None,
+    ) -> Window:
+        """A buffer that the chips in `peers` may read; `{1: "read_write"}` lets chip 1 write too.
+
+        Its first axis can `grow` to `capacity`.
+        """
+        shape, dtype, nbytes = _layout.measure(shape, dtype)
+        most = nbytes
+        if capacity is not None:
+            most = math.prod(_layout.measure((capacity, *shape[1:]), dtype)[0]) * dtype.itemsize
+        grants = peers if isinstance(peers, Mapping) else dict.fromkeys(peers, "read")
+        writers = [(count(peer, "a peer"), is_writable(grant)) for peer, grant in grants.items()]
+        native = self._session.native.vmm_window(self.index, nbytes, most, writers)
+        return Window(self._session, native, shape, dtype)

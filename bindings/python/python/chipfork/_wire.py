@@ -1,0 +1,123 @@
+"""Arguments and results as bytes.
+
+Nothing at all is no bytes. Plain values take `marshal`, which is several times faster than a
+pickler. All else is pickled, and starts with the byte that no marshalled value does.
+"""
+
+from __future__ import annotations
+
+import io
+import marshal
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from . import _context
+from ._buffer import READ, Buffer, Window, Written, access_of
+from ._errors import invalid
+
+if TYPE_CHECKING:
+    from . import _native
+
+    Use = tuple[_native.Buffer, int]
+    Packet = tuple[bytes, list[Use]]
+
+PICKLED = 0x80
+_PLAIN = frozenset([type(None), bool, int, float, str, bytes])
+
+
+class PerRank:
+    def __init__(self, values: Iterable[object]) -> None:
+        self.values = list(values)
+
+
+def per_rank(values: Iterable[object]) -> Any:
+    """Marks a group's argument that has a value for each rank. All others are shared."""
+    return PerRank(values)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes each buffer, wherever it is nested, and leaves the way to find it in the worker."""
+
+    def __init__(self, file: io.BytesIO, uses: list[Use], spread: list[PerRank] | None) -> None:
+        super().__init__(file)
+        self.uses, self.spread = uses, spread
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Buffer | Written):
+            buffer, access = access_of(value)
+            self.uses.append((buffer._native, access))
+            return _context.argument, (len(self.uses) - 1, buffer._shape, buffer._dtype_name)
+        if isinstance(value, PerRank):
+            if self.spread is None:
+                raise invalid("`per_rank` is for a group's arguments, and does not nest")
+            self.spread.append(value)
+            return _context.own_value, (len(self.spread) - 1,)
+        return super().reducer_override(value)
+
+
+def _pickle(value: object, uses: list[Use], spread: list[PerRank] | None) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, uses, spread).dump(value)
+    return file.getvalue()
+
+
+_NO_OWN_VALUES = _pickle((), [], None)
+
+
+def _marshal(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Packet | None:
+    values: list[object] = []
+    uses: list[Use] = []
+    slots = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        kind = type(value)
+        if kind in _PLAIN:
+            values.append(value)
+            continue
+        if kind is Written:
+            value, access = value.buffer, value.access
+        elif kind is Buffer or kind is Window:
+            access = READ
+        else:
+            return None
+        slots.append((len(values), len(uses), value._shape, value._dtype_name))
+        uses.append((value._native, access))
+        values.append(None)
+    if kwargs and any(type(name) is not str for name in kwargs):
+        return None
+    return marshal.dumps((values, slots, tuple(kwargs)), 2), uses
+
+
+def pack(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Packet:
+    """One task's payload, and the buffers that it uses."""
+    packet = _marshal(args, kwargs)
+    if packet is None:
+        uses: list[Use] = []
+        packet = _NO_OWN_VALUES + _pickle((args, kwargs), uses, None), uses
+    return packet
+
+
+def pack_ranks(args: tuple[Any, ...], kwargs: dict[str, Any], ranks: int) -> list[Packet]:
+    """As `pack`, for each rank. What they share is serialised once."""
+    packet = _marshal(args, kwargs)
+    if packet is not None:
+        return [packet] * ranks
+    uses: list[Use] = []
+    spread: list[PerRank] = []
+    shared = _pickle((args, kwargs), uses, spread)
+    if not spread:
+        return [(_NO_OWN_VALUES + shared, uses)] * ranks
+    for given in (len(argument.values) for argument in spread):
+        if given != ranks:
+            raise invalid(f"the group has {ranks} ranks, but `per_rank` has {given} values")
+    packets = []
+    for rank in range(ranks):
+        all_uses = uses.copy()
+        own = _pickle([argument.values[rank] for argument in spread], all_uses, None)
+        packets.append((own + shared, all_uses))
+    return packets
+
+
+def pack_result(value: object) -> bytes:
+    return marshal.dumps(value, 2) if type(value) in _PLAIN else cloudpickle.dumps(value)

@@ -1,0 +1,139 @@
+//! Buffers and windows, all of bytes.
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use chipfork::{Access, Arg, Grant, Window};
+use pyo3::buffer::PyBuffer;
+use pyo3::prelude::*;
+
+use crate::error::{OrRaise, blocking, duration, invalid};
+use crate::memory::Memory;
+
+#[pyclass(frozen, module = "chipfork._native")]
+pub(crate) struct Buffer {
+    pub(crate) bytes: chipfork::Buffer<u8>,
+    window: Option<Arc<Mutex<Window<u8>>>>,
+}
+
+/// A buffer, and 1 if a task reads it, 2 if it writes it, or 3 for both.
+pub(crate) type Use<'py> = (Bound<'py, Buffer>, u8);
+
+pub(crate) fn arg((buffer, access): &Use<'_>) -> Arg {
+    buffer.get().bytes.arg(match access {
+        1 => Access::Read,
+        2 => Access::Write,
+        _ => Access::ReadWrite,
+    })
+}
+
+pub(crate) fn grant(writable: bool) -> Grant {
+    if writable { Grant::ReadWrite } else { Grant::Read }
+}
+
+impl From<chipfork::Buffer<u8>> for Buffer {
+    fn from(bytes: chipfork::Buffer<u8>) -> Self {
+        Self { bytes, window: None }
+    }
+}
+
+impl From<Window<u8>> for Buffer {
+    fn from(window: Window<u8>) -> Self {
+        Self { bytes: window.as_ref().clone(), window: Some(Arc::new(Mutex::new(window))) }
+    }
+}
+
+impl Buffer {
+    fn window(&self) -> chipfork::Result<MutexGuard<'_, Window<u8>>> {
+        let window = self.window.as_ref().ok_or_else(|| invalid("it is not a whole window"))?;
+        Ok(window.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+/// The start and length of an array's bytes.
+fn extent(array: &PyBuffer<u8>, is_written: bool) -> PyResult<(usize, usize)> {
+    if !array.is_c_contiguous() || is_written && array.readonly() {
+        return Err(invalid("the array must be contiguous, and writable if written")).or_raise();
+    }
+    Ok(((array.buf_ptr() as usize).max(1), array.len_bytes()))
+}
+
+#[pymethods]
+impl Buffer {
+    #[getter]
+    fn backing(&self) -> String {
+        self.bytes.backing().to_string()
+    }
+
+    #[getter]
+    fn owner(&self) -> Option<usize> {
+        self.bytes.owner()
+    }
+
+    #[getter]
+    fn name(&self) -> Option<&str> {
+        self.bytes.name()
+    }
+
+    fn __len__(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn __str__(&self) -> String {
+        self.bytes.id().to_string()
+    }
+
+    fn slice(&self, start: usize, end: usize) -> PyResult<Self> {
+        self.bytes.slice(start..end).map(Self::from).or_raise()
+    }
+
+    fn mark_valid(&self) -> PyResult<()> {
+        self.bytes.mark_valid().or_raise()
+    }
+
+    /// Waits for the tasks that use it, and lends its memory.
+    fn view(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Memory> {
+        let timeout = duration(timeout)?;
+        blocking(py, || match self.bytes.backing().is_host() {
+            true => self.bytes.wait_timeout(Access::ReadWrite, timeout),
+            // The reach rule words the refusal.
+            false => self.bytes.read().map(drop),
+        })?;
+        let start = self.bytes.as_ptr().ok_or_else(|| invalid("it is device memory")).or_raise()?;
+        let keeper = Box::new(self.bytes.clone());
+        Ok(Memory::of_host(start, self.bytes.len() as u64, true, keeper))
+    }
+
+    fn download(&self, py: Python<'_>, array: PyBuffer<u8>) -> PyResult<()> {
+        let (start, len) = extent(&array, true)?;
+        // SAFETY: `array` holds these bytes in place, and the caller has just made it.
+        blocking(py, || {
+            self.bytes.download(unsafe { std::slice::from_raw_parts_mut(start as _, len) })
+        })
+    }
+
+    fn upload(&self, py: Python<'_>, array: PyBuffer<u8>) -> PyResult<()> {
+        let (start, len) = extent(&array, false)?;
+        // SAFETY: `array` holds these bytes in place.
+        let source = unsafe { std::slice::from_raw_parts(start as *const u8, len) };
+        let own = self.bytes.as_ptr().map(|own| own as usize);
+        // The array may be a view of this very buffer.
+        if own.is_some_and(|own| own < start + len && start < own + self.bytes.len()) {
+            return blocking(py, || self.bytes.upload(&Vec::from(source)));
+        }
+        blocking(py, || self.bytes.upload(source))
+    }
+
+    /// Grows a window to `len` bytes, and returns all of it.
+    fn grow(&self, py: Python<'_>, len: usize) -> PyResult<Self> {
+        blocking(py, || {
+            let mut window = self.window()?;
+            window.grow(len)?;
+            Ok(Self { bytes: window.as_ref().clone(), window: self.window.clone() })
+        })
+    }
+
+    fn set_grant(&self, py: Python<'_>, peer: usize, writable: Option<bool>) -> PyResult<()> {
+        blocking(py, || self.window()?.set_grant(peer, writable.map(grant)))
+    }
+}

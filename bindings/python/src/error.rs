@@ -1,0 +1,92 @@
+//! Errors and waits across the boundary, and JSON for plain records.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use chipfork::{Code, Error};
+use pyo3::prelude::*;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+thread_local! {
+    /// What a signal handler raised during this thread's wait.
+    static INTERRUPTION: Cell<Option<PyErr>> = const { Cell::new(None) };
+}
+
+fn is_interrupted() -> bool {
+    let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+    raised.map(|raised| INTERRUPTION.set(Some(raised))).is_some()
+}
+
+/// Runs `work` without the GIL, and runs signal handlers while it waits.
+pub(crate) fn blocking<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> chipfork::Result<T> + Send,
+) -> PyResult<T> {
+    chipfork::set_interrupt_check(Some(is_interrupted));
+    py.detach(work).map_err(|error| INTERRUPTION.take().unwrap_or_else(|| raise(&error)))
+}
+
+/// `error` as a `chipfork.Error`.
+pub(crate) fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>> {
+    let cause = error.cause().map(|cause| exception(py, cause)).transpose()?;
+    let fields = (error.code().as_str(), error.message(), to_json(error.facts()), cause);
+    py.import("chipfork._errors")?.call_method1("translate", fields)
+}
+
+fn raise(error: &Error) -> PyErr {
+    Python::attach(|py| exception(py, error).map_or_else(|other| other, PyErr::from_value))
+}
+
+pub(crate) trait OrRaise<T> {
+    fn or_raise(self) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for chipfork::Result<T> {
+    fn or_raise(self) -> PyResult<T> {
+        self.map_err(|error| raise(&error))
+    }
+}
+
+/// What Python code in a worker raised, as its task's error.
+pub(crate) fn from_exception(py: Python<'_>, raised: PyErr) -> Error {
+    let describe = || -> PyResult<Error> {
+        let arguments = (raised.value(py), raised.traceback(py));
+        let (code, message, type_name, traceback): (String, String, String, String) =
+            py.import("chipfork._errors")?.call_method1("describe", arguments)?.extract()?;
+        let error = Error::new(variant(&code).unwrap_or(Code::KernelFailed), message);
+        Ok(error.with(|facts| (facts.subject, facts.log) = (Some(type_name), Some(traceback))))
+    };
+    describe().unwrap_or_else(|_| Error::new(Code::KernelFailed, raised.to_string()))
+}
+
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(Code::InvalidArgument, message)
+}
+
+/// No timeout is one that never passes, and a negative one has passed.
+pub(crate) fn duration(seconds: Option<f64>) -> PyResult<Duration> {
+    match seconds {
+        Some(seconds) if seconds.is_nan() => Err(raise(&invalid("NaN is no number of seconds"))),
+        Some(seconds) => Ok(Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)),
+        None => Ok(Duration::MAX),
+    }
+}
+
+pub(crate) fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("plain records have a JSON form")
+}
+
+pub(crate) fn from_json<T: DeserializeOwned>(text: &str) -> PyResult<T> {
+    serde_json::from_str(text).map_err(|cause| invalid(cause.to_string())).or_raise()
+}
+
+/// The variant `LikeThis` of an enum, from its name `like_this` or `LIKE_THIS`.
+pub(crate) fn variant<T: DeserializeOwned>(name: &str) -> Option<T> {
+    let capitalise = |word: &str| {
+        let (first, rest) = word.split_at_checked(1)?;
+        Some(first.to_uppercase() + &rest.to_lowercase())
+    };
+    let name: String = name.split('_').map(capitalise).collect::<Option<_>>()?;
+    serde_json::from_value(name.into()).ok()
+}

@@ -1,0 +1,119 @@
+//! Submitting to a group, and to its ranks' state.
+
+use chipfork::{Code, Error, GroupTask, Pod, ReduceOp, bf16, f16};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::buffer::{Buffer, Use, arg};
+use crate::error::{OrRaise, blocking, duration, invalid};
+use crate::kernel::Tenant;
+use crate::stream::{Kernel, submit};
+use crate::task::{Receipt, Work};
+
+#[pyclass(frozen, module = "chipfork._native")]
+pub(crate) struct State(pub(crate) chipfork::State<Tenant>);
+
+#[pymethods]
+impl State {
+    fn bind(&self, name: &str, buffer: Use<'_>) -> PyResult<()> {
+        self.0.bind_arg(name, arg(&buffer)).or_raise()
+    }
+
+    fn unbind(&self, name: &str) -> PyResult<bool> {
+        self.0.unbind(name).or_raise()
+    }
+}
+
+#[pyclass(frozen, module = "chipfork._native")]
+pub(crate) struct Group(pub(crate) chipfork::Group);
+
+type Buffers = Vec<Py<Buffer>>;
+
+fn cast<T: Pod>(buffers: &Buffers) -> chipfork::Result<Vec<chipfork::Buffer<T>>> {
+    buffers.iter().map(|buffer| buffer.get().bytes.cast()).collect()
+}
+
+impl Group {
+    fn reduce_as<T: Pod>(
+        &self,
+        sources: &Buffers,
+        destinations: Option<&Buffers>,
+        op: ReduceOp,
+    ) -> chipfork::Result<GroupTask<()>> {
+        match destinations {
+            Some(parts) => self.0.reduce_scatter::<T>(&cast(sources)?, &cast(parts)?, op),
+            None => self.0.all_reduce::<T>(&cast(sources)?, op),
+        }
+    }
+}
+
+#[pymethods]
+impl Group {
+    fn with_deadline(&self, seconds: f64) -> PyResult<Self> {
+        Ok(Self(self.0.with_deadline(duration(Some(seconds))?)))
+    }
+
+    fn states(&self, py: Python<'_>) -> PyResult<Vec<State>> {
+        blocking(py, || self.0.chips().iter().map(|chip| chip.state().map(State)).collect())
+    }
+
+    fn submit<'py>(
+        &self,
+        py: Python<'py>,
+        kernel: &Kernel,
+        ranks: Vec<(Bound<'py, PyBytes>, Vec<Use<'py>>)>,
+        states: Option<Vec<Py<State>>>,
+    ) -> PyResult<Receipt> {
+        let args: Vec<_> = ranks.iter().map(|(_, uses)| kernel.args(uses)).collect();
+        let payloads = ranks.iter().map(|(payload, _)| payload.as_bytes());
+        let ranks: Vec<_> = args.iter().map(Vec::as_slice).zip(payloads).collect();
+        let states: Option<Vec<_>> =
+            states.map(|states| states.iter().map(|state| state.get().0.clone()).collect());
+        submit(py, Work::GroupKernel, || match &states {
+            Some(states) => self.0.submit_dynamic_on(states, &kernel.kernel, &ranks),
+            None => self.0.submit_dynamic(&kernel.kernel, &ranks),
+        })
+    }
+
+    /// A reduce-scatter if there are `destinations`, else an all-reduce.
+    fn reduce(
+        &self,
+        py: Python<'_>,
+        sources: Buffers,
+        destinations: Option<Buffers>,
+        dtype: &str,
+        op: &str,
+    ) -> PyResult<Receipt> {
+        let op = match op {
+            "sum" => ReduceOp::Sum,
+            "min" => ReduceOp::Min,
+            "max" => ReduceOp::Max,
+            _ => return Err(invalid(format!("{op:?} is not sum, min or max"))).or_raise(),
+        };
+        let reduce = match dtype {
+            "float16" => Self::reduce_as::<f16>,
+            "bfloat16" => Self::reduce_as::<bf16>,
+            "float32" => Self::reduce_as::<f32>,
+            "float64" => Self::reduce_as::<f64>,
+            "int32" => Self::reduce_as::<i32>,
+            "int64" => Self::reduce_as::<i64>,
+            _ => {
+                let message = format!("{dtype} cannot be reduced; floats, int32 and int64 can");
+                return Err(Error::new(Code::NotSupported, message)).or_raise();
+            }
+        };
+        submit(py, Work::Collective, || reduce(self, &sources, destinations.as_ref(), op))
+    }
+
+    fn all_gather(&self, py: Python<'_>, sources: Buffers, wholes: Buffers) -> PyResult<Receipt> {
+        submit(py, Work::Collective, || self.0.all_gather::<u8>(&cast(&sources)?, &cast(&wholes)?))
+    }
+
+    fn all_to_all(&self, py: Python<'_>, sources: Buffers, mixes: Buffers) -> PyResult<Receipt> {
+        submit(py, Work::Collective, || self.0.all_to_all::<u8>(&cast(&sources)?, &cast(&mixes)?))
+    }
+
+    fn broadcast(&self, py: Python<'_>, buffers: Buffers, root: usize) -> PyResult<Receipt> {
+        submit(py, Work::Collective, || self.0.broadcast::<u8>(&cast(&buffers)?, root))
+    }
+}

@@ -1,0 +1,204 @@
+//! The interpreter in the supervisor and its workers: the init hook, and the one kernel.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+
+use chipfork::backend::{Region, Span};
+use chipfork::{Arg, Backing, Code, Context, Error, Result, WorkerInfo};
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::dlpack;
+use crate::error::{OrRaise, blocking, from_exception, invalid, to_json};
+use crate::memory::Memory;
+
+const WORKER_MODULE: &str = "chipfork._serve";
+const DLPACK_CPU: i32 = 1;
+
+/// Python's half of the kernel.
+static RUN: OnceLock<Py<PyAny>> = OnceLock::new();
+
+thread_local! {
+    /// Set while this thread runs a kernel.
+    static CONTEXT: Cell<Option<NonNull<Context<'static>>>> = const { Cell::new(None) };
+}
+
+/// Never returns. No thread holds the GIL from here on, so each fork finds the interpreter at rest.
+#[pyfunction]
+pub(crate) fn run_supervisor(py: Python<'_>) {
+    // SAFETY: the caller has counted the threads, and has loaded the application's own module.
+    py.detach(|| unsafe { chipfork::run_supervisor() })
+}
+
+/// A worker's state. Python keeps the objects; this tells it when the worker is about to exit.
+pub(crate) struct Tenant;
+
+impl Drop for Tenant {
+    fn drop(&mut self) {
+        Python::attach(|py| {
+            if let Err(raised) = py.import(WORKER_MODULE).and_then(|it| it.call_method0("stop")) {
+                raised.write_unraisable(py, None);
+            }
+        });
+    }
+}
+
+/// The init hook. It makes the thread that will run kernels the interpreter's main thread.
+pub(crate) fn start(worker: &WorkerInfo, setup: Vec<u8>) -> Result<Tenant> {
+    // SAFETY: the thread that forked holds no lock of the interpreter's and never returns to it.
+    // This one's thread state is never released, so Python's thread-locals last between tasks.
+    unsafe {
+        ffi::PyGILState_Ensure();
+        ffi::PyOS_BeforeFork();
+        ffi::PyOS_AfterFork_Child();
+        ffi::PyEval_SaveThread();
+    }
+    Python::attach(|py| {
+        let begin = || {
+            let module = py.import(WORKER_MODULE)?;
+            let environment: Vec<_> = std::env::vars_os().collect();
+            let WorkerInfo { id, rank, world_size, epoch, incarnation, .. } = *worker;
+            let identity = (id.is_chip(), rank, world_size, epoch, incarnation);
+            module.call_method1("start", (identity, environment, setup))?;
+            module.getattr("run").map(|run| drop(RUN.set(run.unbind())))
+        };
+        begin().map(|()| Tenant).map_err(|raised| from_exception(py, raised))
+    })
+}
+
+/// The kernel. Its last buffer holds the function: a serial number, and then its pickle.
+pub(crate) fn run(context: &Context<'_>) -> Result<Vec<u8>> {
+    let serial = function(context)?.0;
+    let run = RUN.get().ok_or_else(|| invalid("the worker has no interpreter"))?;
+    CONTEXT.set(Some(NonNull::from(context).cast()));
+    let _during_the_call = Unset;
+    Python::attach(|py| {
+        let reply = run.bind(py).call1((serial, context.parameters()));
+        let reply = reply.and_then(|reply| Ok(reply.cast::<PyBytes>()?.as_bytes().to_vec()));
+        reply.map_err(|raised| from_exception(py, raised))
+    })
+}
+
+struct Unset;
+
+impl Drop for Unset {
+    fn drop(&mut self) {
+        CONTEXT.set(None);
+    }
+}
+
+fn function<'a>(context: &'a Context<'_>) -> Result<(u64, &'a [u8])> {
+    let bytes = context.read::<u8>(context.buffer_count().saturating_sub(1))?;
+    let (serial, pickle) = bytes.split_first_chunk().ok_or_else(|| invalid("no function came"))?;
+    Ok((u64::from_le_bytes(*serial), pickle))
+}
+
+fn with_context<T>(visit: impl FnOnce(&Context<'_>) -> Result<T>) -> Result<T> {
+    let context = CONTEXT.get().ok_or_else(|| {
+        Error::new(Code::InvalidProgram, "this works only in a kernel, on the thread that runs it")
+    })?;
+    // SAFETY: it is set only while `run` borrows it, further up this thread's stack.
+    visit(unsafe { context.as_ref() })
+}
+
+fn lend(context: &Context<'_>, arg: Arg, span: Span) -> Result<Memory> {
+    let (writable, keeper) = (arg.access.writes(), Box::new(context.keep_mapped(arg.buffer)?));
+    Ok(match span.host_pointer() {
+        Ok(start) => Memory::of_host(start, span.len, writable, keeper),
+        Err(_) => Memory {
+            base: span.region.device,
+            offset: span.offset,
+            len: span.len,
+            on_host: false,
+            writable,
+            _keeper: keeper,
+        },
+    })
+}
+
+/// The task that this thread runs.
+#[pyclass(frozen, module = "chipfork._native")]
+pub(crate) struct Call;
+
+#[pymethods]
+impl Call {
+    #[staticmethod]
+    fn function(py: Python<'_>) -> PyResult<Bound<'_, PyBytes>> {
+        with_context(|context| Ok(PyBytes::new(py, function(context)?.1))).or_raise()
+    }
+
+    #[staticmethod]
+    fn argument(position: usize) -> PyResult<Memory> {
+        with_context(|context| {
+            let arg = context.arg(position)?;
+            // Asking for a span would register host memory with the driver, which NumPy does not need.
+            let start = match arg.access.writes() {
+                true => context.write::<u8>(position).map(|bytes| bytes.as_mut_ptr() as usize),
+                false => context.read::<u8>(position).map(|bytes| bytes.as_ptr() as usize),
+            };
+            let span = start.map(|start| Span::new(Region::of_host(start), arg.len));
+            lend(context, arg, span.or_else(|_| context.span(position))?)
+        })
+        .or_raise()
+    }
+
+    #[staticmethod]
+    fn bound(name: &str) -> PyResult<Memory> {
+        with_context(|context| {
+            context.bound_span(name).and_then(|(arg, span)| lend(context, arg, span))
+        })
+        .or_raise()
+    }
+
+    /// The rank in the group task, and the number of ranks.
+    #[staticmethod]
+    fn group() -> PyResult<(usize, usize)> {
+        with_context(|context| Ok((context.rank(), context.group_size()))).or_raise()
+    }
+
+    #[staticmethod]
+    fn should_stop() -> PyResult<bool> {
+        with_context(|context| Ok(context.should_stop())).or_raise()
+    }
+
+    #[staticmethod]
+    fn barrier(py: Python<'_>) -> PyResult<()> {
+        blocking(py, || with_context(|context| context.barrier()))
+    }
+
+    #[staticmethod]
+    fn native_stream() -> PyResult<usize> {
+        with_context(|context| context.native_stream()).or_raise()
+    }
+
+    /// Offers the tensor in a DLPack capsule, if it is on a device of this type. Returns the offer,
+    /// the shape and the dtype.
+    #[staticmethod]
+    fn offer(
+        capsule: Bound<'_, PyAny>,
+        device_type: i32,
+    ) -> PyResult<(String, Vec<i64>, (u8, u8))> {
+        let tensor = dlpack::inspect(&capsule)?;
+        if tensor.device_type != device_type {
+            let message = format!(
+                "the tensor is not in this chip's memory, as a {} buffer is",
+                Backing::DeviceMalloc
+            );
+            return Err(Error::new(Code::UnsupportedEndpointRelation, message)).or_raise();
+        }
+        let region = match device_type {
+            DLPACK_CPU => Region::of_host(tensor.address as usize),
+            _ => Region::of_device(tensor.address),
+        };
+        // The releasing thread must not wait for the GIL. PyO3 then drops it before the next task.
+        let capsule = capsule.unbind();
+        // SAFETY: the capsule keeps the memory; Python's `offer` passes the rest of the contract on.
+        let offer = with_context(|context| unsafe {
+            context.offer(region, tensor.bytes, || drop(capsule))
+        });
+        Ok((to_json(&offer.or_raise()?), tensor.shape, tensor.dtype))
+    }
+}

@@ -1,0 +1,28 @@
+//! `chipfork._native`: the Rust API in terms of bytes. Shapes, dtypes and pickling are the Python
+//! half's, which is also the only public one.
+
+mod buffer;
+mod dlpack;
+mod error;
+mod group;
+mod kernel;
+mod memory;
+mod runtime;
+mod stream;
+mod task;
+mod testing;
+
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        buffer::Buffer,
+        group::{Group, State},
+        kernel::{Call, run_supervisor},
+        memory::{Exporter, Memory},
+        runtime::{Events, Runtime, inspect_process, list_chips},
+        stream::{DeviceKernel, Kernel, Signal, Stream},
+        task::{Receipt, Watcher},
+        testing::{disarm, fail_next, kill_at},
+    };
+}

@@ -1,0 +1,90 @@
+//! Memory on loan to Python, through the buffer protocol and DLPack.
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+
+use pyo3::exceptions::PyBufferError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+use crate::dlpack;
+
+/// Whatever keeps a range mapped.
+pub(crate) type Keeper = Box<dyn Send + Sync>;
+
+/// A range of bytes that stays mapped for as long as this lives. Every array has one as its base.
+#[pyclass(frozen, module = "chipfork._native")]
+pub(crate) struct Memory {
+    /// A host address, a device pointer or a `cl_mem`.
+    pub(crate) base: u64,
+    pub(crate) offset: u64,
+    pub(crate) len: u64,
+    #[pyo3(get)]
+    pub(crate) on_host: bool,
+    #[pyo3(get)]
+    pub(crate) writable: bool,
+    pub(crate) _keeper: Keeper,
+}
+
+impl Memory {
+    pub(crate) fn of_host(start: *const u8, len: u64, writable: bool, keeper: Keeper) -> Self {
+        Self { base: start as u64, offset: 0, len, on_host: true, writable, _keeper: keeper }
+    }
+}
+
+#[pymethods]
+impl Memory {
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let Self { base, len, on_host, writable, .. } = *this.get();
+        if !on_host {
+            return Err(PyBufferError::new_err("the CPU cannot address this chip's memory"));
+        }
+        let read_only = c_int::from(!writable);
+        // SAFETY: Python passes a view to fill. That holds `this`, and so keeps the range mapped.
+        check(this.py(), unsafe {
+            ffi::PyBuffer_FillInfo(view, this.as_ptr(), base as _, len as _, read_only, flags)
+        })
+    }
+
+    /// A DLPack capsule of all its bytes, as a C-contiguous tensor.
+    fn dlpack<'py>(
+        this: Bound<'py, Self>,
+        shape: Vec<i64>,
+        dtype: (u8, u8),
+        device: (i32, i32),
+        versioned: bool,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        dlpack::export(this, shape, dtype, device, versioned)
+    }
+}
+
+/// Gives a Python class the buffer protocol of what its `numpy` method returns.
+#[pyclass(frozen, subclass, module = "chipfork._native")]
+pub(crate) struct Exporter;
+
+#[pymethods]
+impl Exporter {
+    #[new]
+    #[pyo3(signature = (*_arguments))]
+    fn new(_arguments: &Bound<'_, PyAny>) -> Self {
+        Self
+    }
+
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let array = this.call_method0("numpy")?;
+        // SAFETY: Python passes a view to fill. That holds the array, and is released through it.
+        check(this.py(), unsafe { ffi::PyObject_GetBuffer(array.as_ptr(), view, flags) })
+    }
+}
+
+fn check(py: Python<'_>, status: c_int) -> PyResult<()> {
+    if status == 0 { Ok(()) } else { Err(PyErr::fetch(py)) }
+}

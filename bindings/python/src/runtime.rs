@@ -1,0 +1,293 @@
+//! Starting a runtime, and all that it does besides tasks.
+#![allow(unsafe_code)]
+
+use std::ffi::OsString;
+use std::process::Command;
+use std::time::Duration;
+
+use chipfork::backend::BuiltIn;
+use chipfork::{Builder, DynamicKernel, Event, Program, RestartPolicy, Worker, WorkerId};
+use pyo3::prelude::*;
+
+use crate::buffer::{Buffer, grant};
+use crate::error::{OrRaise, blocking, duration, exception, from_json, invalid, to_json};
+use crate::group::Group;
+use crate::kernel;
+use crate::stream::{DeviceKernel, Kernel, Signal, Stream};
+
+/// Whether a worker is a chip's, and its index.
+pub(crate) type Place = (bool, usize);
+
+/// For one worker, or for all.
+type Variable = (Option<Place>, OsString, OsString);
+
+fn worker_id((is_chip, index): Place) -> WorkerId {
+    if is_chip { WorkerId::Chip(index) } else { WorkerId::Host(index) }
+}
+
+/// Whatever is `None` keeps the builder's default.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Options {
+    command: Vec<OsString>,
+    hosts: usize,
+    chips: usize,
+    backend: String,
+    setup: Vec<u8>,
+    env: Vec<Variable>,
+    restart: String,
+    restart_budget: Option<(u32, f64)>,
+    hand_over_queued: bool,
+    start_timeout: Option<f64>,
+    stop_grace: Option<f64>,
+    streams_per_chip: Option<usize>,
+    ring_slots: Option<usize>,
+    arena_bytes: Option<u64>,
+    chip_memory: Option<u64>,
+}
+
+fn supervised_by(words: &[OsString], env: &[Variable]) -> PyResult<Builder> {
+    let (program, arguments) =
+        words.split_first().ok_or_else(|| invalid("no command")).or_raise()?;
+    let mut command = Command::new(program);
+    // Preloaded modules see what all workers do.
+    let shared = env.iter().filter(|(place, ..)| place.is_none());
+    command.args(arguments).envs(shared.map(|(_, key, value)| (key, value)));
+    // SAFETY: the command imports this very module, and ends in its `run_supervisor`.
+    Ok(unsafe { chipfork::Runtime::builder().supervisor_command(command) })
+}
+
+fn set<T>(builder: Builder, value: Option<T>, setter: fn(Builder, T) -> Builder) -> Builder {
+    value.into_iter().fold(builder, setter)
+}
+
+fn seconds(value: Option<f64>) -> PyResult<Option<Duration>> {
+    value.map(|seconds| duration(Some(seconds))).transpose()
+}
+
+impl Options {
+    fn restart_policy(&self) -> PyResult<RestartPolicy> {
+        let mut policy = match self.restart.as_str() {
+            "worker" => RestartPolicy::worker(),
+            "group" => RestartPolicy::group(),
+            "never" => RestartPolicy::never(),
+            other => {
+                let message = format!("restart={other:?} is not worker, group or never");
+                return Err(invalid(message)).or_raise();
+            }
+        };
+        if let Some((restarts, period)) = self.restart_budget {
+            policy = policy.budget(restarts, duration(Some(period))?);
+        }
+        Ok(policy.hand_over_queued(self.hand_over_queued))
+    }
+
+    fn builder(self) -> PyResult<Builder> {
+        let mut builder = supervised_by(&self.command, &self.env)?
+            .hosts(self.hosts)
+            .chips(self.backend.parse::<BuiltIn>().or_raise()?, self.chips)
+            .restart(self.restart_policy()?)
+            .init(kernel::start, self.setup);
+        for (place, key, value) in self.env {
+            builder = match place {
+                Some(place) => builder.worker_env(worker_id(place), key, value),
+                None => builder.env(key, value),
+            };
+        }
+        builder = set(builder, seconds(self.start_timeout)?, Builder::start_timeout);
+        builder = set(builder, seconds(self.stop_grace)?, Builder::stop_grace);
+        builder = set(builder, self.streams_per_chip, Builder::streams_per_chip);
+        builder = set(builder, self.ring_slots, Builder::ring_slots);
+        builder = set(builder, self.arena_bytes, Builder::arena_bytes);
+        Ok(set(builder, self.chip_memory, Builder::chip_memory))
+    }
+}
+
+/// `Builder` holds closures that are not `Send`, so it must stay on its thread.
+fn with_builder<T: Send>(
+    py: Python<'_>,
+    make: impl FnOnce() -> PyResult<Builder> + Send,
+    finish: impl FnOnce(Builder) -> chipfork::Result<T> + Send,
+) -> PyResult<T> {
+    blocking(py, || Ok(make().map(finish)))??.or_raise()
+}
+
+#[pyclass(frozen, module = "chipfork._native")]
+pub(crate) struct Runtime {
+    runtime: chipfork::Runtime,
+    interpreter: DynamicKernel,
+}
+
+impl Runtime {
+    pub(crate) fn worker(&self, (is_chip, index): Place) -> chipfork::Result<&Worker> {
+        if is_chip {
+            self.runtime.chip(index).map(|chip| &**chip)
+        } else {
+            self.runtime.host(index)
+        }
+    }
+}
+
+#[pymethods]
+impl Runtime {
+    #[new]
+    fn new(py: Python<'_>, options: Options) -> PyResult<Self> {
+        let runtime = with_builder(py, || options.builder(), Builder::start)?;
+        Ok(Self { interpreter: runtime.dynamic_kernel(kernel::run).or_raise()?, runtime })
+    }
+
+    fn kernel(&self, py: Python<'_>, name: &str, pickle: &[u8]) -> PyResult<Kernel> {
+        // Once the table of names is full, functions still run, under the interpreter's own.
+        let named = self.runtime.rename_kernel(&self.interpreter, name);
+        let pickle = blocking(py, || self.runtime.fork_shm_from(pickle))?;
+        Ok(Kernel { kernel: named.unwrap_or(self.interpreter), pickle })
+    }
+
+    fn device_kernel(
+        &self,
+        code: &[u8],
+        is_source: bool,
+        entry: &str,
+        options: Vec<String>,
+    ) -> PyResult<DeviceKernel> {
+        let mut program = Program::module(code, entry);
+        (program.is_source, program.options) = (is_source, options);
+        self.runtime.device_kernel(&program).map(DeviceKernel).or_raise()
+    }
+
+    fn stream(&self, place: Place, index: usize) -> PyResult<Stream> {
+        let stream = match place {
+            (true, chip) => self.runtime.chip(chip).and_then(|chip| chip.stream(index)),
+            host => self.worker(host).map(|host| chipfork::Stream::clone(host)),
+        };
+        stream.map(Stream).or_raise()
+    }
+
+    fn group(&self, chips: Vec<usize>) -> PyResult<Group> {
+        self.runtime.group(chips).map(Group).or_raise()
+    }
+
+    fn signal(&self) -> PyResult<Signal> {
+        self.runtime.signal().map(Signal).or_raise()
+    }
+
+    fn any_host(&self) -> PyResult<usize> {
+        self.runtime.any_host().map(|host| host.id().index()).or_raise()
+    }
+
+    fn pid(&self, py: Python<'_>, place: Place) -> PyResult<u32> {
+        blocking(py, || self.worker(place)?.pid())
+    }
+
+    fn wait_ready(&self, py: Python<'_>, place: Place, timeout: Option<f64>) -> PyResult<u32> {
+        let timeout = duration(timeout)?;
+        blocking(py, || self.worker(place)?.wait_ready(timeout))
+    }
+
+    fn chip_info(&self, chip: usize) -> PyResult<String> {
+        self.runtime.chip(chip).map(|chip| to_json(chip.info())).or_raise()
+    }
+
+    fn chip_memory(&self, py: Python<'_>, chip: usize) -> PyResult<(u64, u64)> {
+        blocking(py, || self.runtime.chip(chip)?.memory().map(|memory| (memory.free, memory.total)))
+    }
+
+    fn fork_shm(&self, py: Python<'_>, len: usize) -> PyResult<Buffer> {
+        blocking(py, || self.runtime.fork_shm(len).map(Buffer::from))
+    }
+
+    fn posix_shm(&self, py: Python<'_>, len: usize) -> PyResult<Buffer> {
+        blocking(py, || self.runtime.posix_shm(len).map(Buffer::from))
+    }
+
+    fn attach(&self, py: Python<'_>, name: &str) -> PyResult<Buffer> {
+        // SAFETY: Python's `attach` passes this contract on to its caller.
+        blocking(py, || unsafe { self.runtime.attach(name) }.map(Buffer::from))
+    }
+
+    fn device_malloc(&self, py: Python<'_>, chip: usize, len: usize) -> PyResult<Buffer> {
+        blocking(py, || self.runtime.chip(chip)?.device_malloc(len).map(Buffer::from))
+    }
+
+    /// `peers` are chips, each with whether it may write.
+    fn vmm_window(
+        &self,
+        py: Python<'_>,
+        chip: usize,
+        len: usize,
+        capacity: usize,
+        peers: Vec<(usize, bool)>,
+    ) -> PyResult<Buffer> {
+        let peers: Vec<_> = peers.into_iter().map(|(peer, writes)| (peer, grant(writes))).collect();
+        blocking(py, || {
+            let mut window = self.runtime.chip(chip)?.reserve_window(capacity, &peers)?;
+            window.grow(len).map(|()| window.into())
+        })
+    }
+
+    fn claim(&self, py: Python<'_>, chip: usize, offer: &str) -> PyResult<Buffer> {
+        let offer = from_json(offer)?;
+        blocking(py, || self.runtime.chip(chip)?.claim(offer).map(Buffer::from))
+    }
+
+    fn copy_staged(&self, py: Python<'_>, source: &Buffer, destination: &Buffer) -> PyResult<()> {
+        blocking(py, || self.runtime.copy_staged(&source.bytes, &destination.bytes))
+    }
+
+    fn events(&self) -> PyResult<Events> {
+        self.runtime.events().map(Events).or_raise()
+    }
+
+    fn inspect(&self) -> PyResult<String> {
+        self.runtime.inspect().map(|snapshot| to_json(&snapshot)).or_raise()
+    }
+
+    fn sync(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
+        let timeout = duration(timeout)?;
+        blocking(py, || self.runtime.sync_timeout(timeout))
+    }
+
+    fn close(&self, py: Python<'_>, grace: f64) -> PyResult<()> {
+        let grace = duration(Some(grace))?;
+        blocking(py, || self.runtime.close_within(grace))
+    }
+}
+
+#[pyclass(frozen, module = "chipfork._native")]
+pub(crate) struct Events(chipfork::Events);
+
+/// The kind, worker, incarnation, pid and error.
+type EventFields<'py> = (&'static str, String, u32, u32, Option<Bound<'py, PyAny>>);
+
+#[pymethods]
+impl Events {
+    /// Nothing, for a kind of event that Python does not know.
+    fn next<'py>(&self, py: Python<'py>, timeout: f64) -> PyResult<Option<EventFields<'py>>> {
+        let timeout = duration(Some(timeout))?;
+        Ok(match blocking(py, || self.0.next_timeout(timeout))? {
+            Event::Died { worker, incarnation, pid, error, .. } => {
+                Some(("died", worker.to_string(), incarnation, pid, Some(exception(py, &error)?)))
+            }
+            Event::Replaced { worker, incarnation, pid, .. } => {
+                Some(("replaced", worker.to_string(), incarnation, pid, None))
+            }
+            _ => None,
+        })
+    }
+}
+
+#[pyfunction]
+pub(crate) fn list_chips(
+    py: Python<'_>,
+    command: Vec<OsString>,
+    backend: &str,
+) -> PyResult<String> {
+    let backend: BuiltIn = backend.parse().or_raise()?;
+    with_builder(py, || supervised_by(&command, &[]), |builder| builder.list_chips(backend))
+        .map(|chips| to_json(&chips))
+}
+
+#[pyfunction]
+pub(crate) fn inspect_process(py: Python<'_>, pid: u32) -> PyResult<String> {
+    blocking(py, || chipfork::inspect::process(pid).map(|snapshots| to_json(&snapshots)))
+}

@@ -1,0 +1,148 @@
+//! Submitting to one stream.
+#![allow(unsafe_code)]
+
+use std::path::PathBuf;
+
+use chipfork::{DynamicKernel, FilePosition, Grid, LaunchArg, Pod, Task, bytemuck};
+use pyo3::prelude::*;
+
+use crate::buffer::{Buffer, Use, arg};
+use crate::error::{OrRaise, blocking, duration};
+use crate::task::{Receipt, Work};
+
+/// The kernel that calls Python, under one function's name, and the buffer with that function.
+#[pyclass(frozen, module = "chipfork._native")]
+pub(crate) struct Kernel {
+    pub(crate) kernel: DynamicKernel,
+    pub(crate) pickle: chipfork::Buffer<u8>,
+}
+
+impl Kernel {
+    /// The function comes last, so that errors count the caller's buffers alone.
+    pub(crate) fn args(&self, uses: &[Use<'_>]) -> Vec<chipfork::Arg> {
+        uses.iter().map(arg).chain([self.pickle.arg(chipfork::Access::Read)]).collect()
+    }
+}
+
+#[pyclass(frozen, module = "chipfork._native")]
+pub(crate) struct DeviceKernel(pub(crate) chipfork::DeviceKernel);
+
+#[pyclass(frozen, module = "chipfork._native")]
+pub(crate) struct Signal(pub(crate) chipfork::Signal);
+
+#[pymethods]
+impl Signal {
+    fn get(&self) -> PyResult<u64> {
+        self.0.get().or_raise()
+    }
+
+    fn set(&self, value: u64) -> PyResult<()> {
+        self.0.set(value).or_raise()
+    }
+
+    fn wait(&self, py: Python<'_>, value: u64, timeout: Option<f64>) -> PyResult<()> {
+        let timeout = duration(timeout)?;
+        blocking(py, || self.0.wait_timeout(value, timeout).map(drop))
+    }
+}
+
+#[derive(FromPyObject)]
+enum Parameter<'py> {
+    Buffer(Use<'py>),
+    Value(Vec<u8>),
+}
+
+#[pyclass(frozen, module = "chipfork._native")]
+pub(crate) struct Stream(pub(crate) chipfork::Stream);
+
+/// Submitting waits while the ring is full.
+pub(crate) fn submit<T: Send>(
+    py: Python<'_>,
+    kind: fn(T) -> Work,
+    work: impl FnOnce() -> chipfork::Result<T> + Send,
+) -> PyResult<Receipt> {
+    blocking(py, work).map(|task| kind(task).into())
+}
+
+impl Stream {
+    fn fill_as<T: Pod>(&self, buffer: &Buffer, value: &[u8]) -> chipfork::Result<Task<()>> {
+        self.0.fill::<T>(&buffer.bytes.cast()?, bytemuck::pod_read_unaligned(value))
+    }
+}
+
+#[pymethods]
+impl Stream {
+    fn with_deadline(&self, seconds: f64) -> PyResult<Self> {
+        Ok(Self(self.0.with_deadline(duration(Some(seconds))?)))
+    }
+
+    fn submit(
+        &self,
+        py: Python<'_>,
+        kernel: &Kernel,
+        payload: &[u8],
+        uses: Vec<Use<'_>>,
+    ) -> PyResult<Receipt> {
+        let args = kernel.args(&uses);
+        submit(py, Work::Kernel, || self.0.submit_dynamic(&kernel.kernel, &args, payload))
+    }
+
+    fn copy(&self, py: Python<'_>, source: &Buffer, destination: &Buffer) -> PyResult<Receipt> {
+        submit(py, Work::Plain, || self.0.copy(&source.bytes, &destination.bytes))
+    }
+
+    fn fill(&self, py: Python<'_>, buffer: &Buffer, value: &[u8]) -> PyResult<Receipt> {
+        submit(py, Work::Plain, || match value.len() {
+            1 => self.fill_as::<u8>(buffer, value),
+            2 => self.fill_as::<u16>(buffer, value),
+            4 => self.fill_as::<u32>(buffer, value),
+            8 => self.fill_as::<[u32; 2]>(buffer, value),
+            _ => self.fill_as::<[u64; 2]>(buffer, value),
+        })
+    }
+
+    fn inject(&self, py: Python<'_>, buffer: &Buffer, payload: &[u8]) -> PyResult<Receipt> {
+        submit(py, Work::Plain, || self.0.inject(&buffer.bytes, payload))
+    }
+
+    fn transfer(
+        &self,
+        py: Python<'_>,
+        buffer: &Buffer,
+        file: (PathBuf, u64, bool),
+        is_write: bool,
+    ) -> PyResult<Receipt> {
+        let (path, offset, direct) = file;
+        let position = FilePosition::new(path, offset);
+        let position = if direct { position } else { position.buffered() };
+        submit(py, Work::Transfer, || match is_write {
+            true => self.0.write_file(&buffer.bytes, &position),
+            false => self.0.read_file(&position, &buffer.bytes),
+        })
+    }
+
+    fn wait_value(&self, py: Python<'_>, signal: &Signal, value: u64) -> PyResult<Receipt> {
+        submit(py, Work::Plain, || self.0.wait_value(&signal.0, value))
+    }
+
+    fn write_value(&self, py: Python<'_>, signal: &Signal, value: u64) -> PyResult<Receipt> {
+        submit(py, Work::Plain, || self.0.write_value(&signal.0, value))
+    }
+
+    fn launch(
+        &self,
+        py: Python<'_>,
+        kernel: &DeviceKernel,
+        grid: ([u32; 3], [u32; 3], u32),
+        parameters: Vec<Parameter<'_>>,
+    ) -> PyResult<Receipt> {
+        let grid = Grid::new(grid.0, grid.1).with_shared_bytes(grid.2);
+        let arguments = parameters.iter().map(|parameter| match parameter {
+            Parameter::Buffer(buffer) => arg(buffer).into(),
+            Parameter::Value(value) => LaunchArg::bytes(value),
+        });
+        let arguments: Vec<_> = arguments.collect();
+        // SAFETY: Python's `launch` passes this contract on to its caller.
+        submit(py, Work::Plain, || unsafe { self.0.launch(&kernel.0, grid, &arguments) })
+    }
+}
