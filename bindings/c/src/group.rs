@@ -1,0 +1,208 @@
+//! Group tasks and collectives.
+#![allow(unsafe_code)]
+
+use chipfork::{Buffer, Error, Group, Pod, ReduceOp, Result};
+
+use crate::boundary::{array, create, duration, release, required, stated_size, unknown};
+use crate::element::{chipfork_element, with_element};
+use crate::kernel::{Call, chipfork_call, chipfork_kernel};
+use crate::memory::chipfork_range;
+use crate::runtime::{chipfork_runtime, runtime_of};
+use crate::status::chipfork_status;
+use crate::task::{Outcome, chipfork_task, submit};
+
+/// Chips that run tasks together, on their main streams. Each array that goes with a group has one
+/// item for each rank, and every rank must be able to read every source of a collective.
+pub struct chipfork_group {
+    inner: Group,
+}
+
+/// How a reduction combines elements.
+pub type chipfork_reduction = u32;
+
+/// Adds them, in rank order.
+pub const CHIPFORK_SUM: chipfork_reduction = 1;
+/// The least.
+pub const CHIPFORK_MIN: chipfork_reduction = 2;
+/// The greatest.
+pub const CHIPFORK_MAX: chipfork_reduction = 3;
+
+fn reduce_op(reduction: chipfork_reduction) -> Result<ReduceOp> {
+    match reduction {
+        CHIPFORK_SUM => Ok(ReduceOp::Sum),
+        CHIPFORK_MIN => Ok(ReduceOp::Min),
+        CHIPFORK_MAX => Ok(ReduceOp::Max),
+        other => Err(unknown(other, "chipfork_reduction")),
+    }
+}
+
+fn group_of(group: Option<&chipfork_group>) -> Result<&Group> {
+    Ok(&required(group, "group")?.inner)
+}
+
+/// # Safety
+/// The API's contract.
+unsafe fn slices<T: Pod>(
+    ranges: *const chipfork_range<'_>,
+    count: usize,
+    name: &str,
+) -> Result<Vec<Buffer<T>>> {
+    // SAFETY: the caller's promise.
+    unsafe { array(ranges, count, name) }?.iter().map(|range| range.slice(name)).collect()
+}
+
+/// Makes a group of `count` chips. A chip's position in `chips` is its rank.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_group_create(
+    runtime: Option<&chipfork_runtime>,
+    chips: *const u32,
+    count: usize,
+    group: Option<&mut *mut chipfork_group>,
+) -> chipfork_status {
+    create(group, "group", || {
+        // SAFETY: the API's contract.
+        let chips = unsafe { array(chips, count, "chips") }?.iter().map(|chip| *chip as usize);
+        Ok(chipfork_group { inner: runtime_of(runtime)?.group(chips)? })
+    })
+}
+
+/// Takes another handle to the same group, which gives each task a deadline from its submission.
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_group_with_deadline(
+    group: Option<&chipfork_group>,
+    deadline_ns: u64,
+    timed: Option<&mut *mut chipfork_group>,
+) -> chipfork_status {
+    create(timed, "timed", || {
+        Ok(chipfork_group { inner: group_of(group)?.with_deadline(duration(deadline_ns)) })
+    })
+}
+
+/// Frees the handle. Its tasks go on.
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_group_release(group: Option<Box<chipfork_group>>) -> chipfork_status {
+    release(group, "group")
+}
+
+/// Runs a function on every rank, each with its own call. All calls have a state, or none has.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_group_submit(
+    group: Option<&chipfork_group>,
+    kernel: Option<&chipfork_kernel>,
+    calls: *const chipfork_call<'_>,
+    count: usize,
+    task: Option<&mut *mut chipfork_task>,
+) -> chipfork_status {
+    submit(task, || {
+        let (group, (kernel, trailer)) =
+            (group_of(group)?, required(kernel, "kernel")?.function()?);
+        // SAFETY: the API's contract. The caller's header says how far apart the items are.
+        let read = |rank: usize| unsafe {
+            let stride = stated_size(calls, "calls")?;
+            let call = calls.byte_add(rank * stride);
+            if stated_size(call, "calls")? != stride {
+                return Err(Error::invalid("the `calls` differ in `size`"));
+            }
+            Call::read(call, trailer).map_err(|error| error.within(format_args!("rank {rank}")))
+        };
+        let calls = (0..count).map(read).collect::<Result<Vec<_>>>()?;
+        let ranks: Vec<_> = calls.iter().map(|call| (&call.args[..], &call.payload[..])).collect();
+        let states: Vec<_> =
+            calls.iter().filter_map(|call| Some(call.state?.inner.clone())).collect();
+        if states.is_empty() {
+            group.submit_dynamic(kernel, &ranks).map(Outcome::Replies)
+        } else {
+            group.submit_dynamic_on(&states, kernel, &ranks).map(Outcome::Replies)
+        }
+    })
+}
+
+/// Replaces every rank's range with the reduction of them all.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_all_reduce(
+    group: Option<&chipfork_group>,
+    ranges: *const chipfork_range<'_>,
+    count: usize,
+    element: chipfork_element,
+    reduction: chipfork_reduction,
+    task: Option<&mut *mut chipfork_task>,
+) -> chipfork_status {
+    // SAFETY: the API's contract.
+    submit(task, || unsafe {
+        let (group, op) = (group_of(group)?, reduce_op(reduction)?);
+        with_element!(element, T => group.all_reduce(&slices::<T>(ranges, count, "ranges")?, op))
+            .map(Outcome::Collective)
+    })
+}
+
+/// Gives rank r the reduction of every source's r-th part.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_reduce_scatter(
+    group: Option<&chipfork_group>,
+    sources: *const chipfork_range<'_>,
+    destinations: *const chipfork_range<'_>,
+    count: usize,
+    element: chipfork_element,
+    reduction: chipfork_reduction,
+    task: Option<&mut *mut chipfork_task>,
+) -> chipfork_status {
+    // SAFETY: the API's contract.
+    submit(task, || unsafe {
+        let (group, op) = (group_of(group)?, reduce_op(reduction)?);
+        with_element!(element, T => {
+            let sources = slices::<T>(sources, count, "sources")?;
+            group.reduce_scatter(&sources, &slices(destinations, count, "destinations")?, op)
+        })
+        .map(Outcome::Collective)
+    })
+}
+
+/// Gives every rank all sources, in rank order.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_all_gather(
+    group: Option<&chipfork_group>,
+    sources: *const chipfork_range<'_>,
+    destinations: *const chipfork_range<'_>,
+    count: usize,
+    task: Option<&mut *mut chipfork_task>,
+) -> chipfork_status {
+    // SAFETY: the API's contract.
+    submit(task, || unsafe {
+        let (group, sources) = (group_of(group)?, slices::<u8>(sources, count, "sources")?);
+        let destinations = slices(destinations, count, "destinations")?;
+        group.all_gather(&sources, &destinations).map(Outcome::Collective)
+    })
+}
+
+/// Gives rank r every source's r-th part, in rank order.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_all_to_all(
+    group: Option<&chipfork_group>,
+    sources: *const chipfork_range<'_>,
+    destinations: *const chipfork_range<'_>,
+    count: usize,
+    task: Option<&mut *mut chipfork_task>,
+) -> chipfork_status {
+    // SAFETY: the API's contract.
+    submit(task, || unsafe {
+        let (group, sources) = (group_of(group)?, slices::<u8>(sources, count, "sources")?);
+        let destinations = slices(destinations, count, "destinations")?;
+        group.all_to_all(&sources, &destinations).map(Outcome::Collective)
+    })
+}
+
+/// Copies rank `root`'s range to all the others.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_broadcast(
+    group: Option<&chipfork_group>,
+    ranges: *const chipfork_range<'_>,
+    count: usize,
+    root: u32,
+    task: Option<&mut *mut chipfork_task>,
+) -> chipfork_status {
+    submit(task, || {
+        // SAFETY: the API's contract.
+        let buffers = unsafe { slices::<u8>(ranges, count, "ranges") }?;
+        group_of(group)?.broadcast(&buffers, root as usize).map(Outcome::Collective)
+    })
+}

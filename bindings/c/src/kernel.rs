@@ -1,0 +1,272 @@
+//! Registering kernels, and submitting them.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_char, c_void};
+
+use chipfork::{Arg, DeviceKernel, DynamicKernel, Error, Grid, LaunchArg, Program, Result, State};
+use smallvec::SmallVec;
+
+use crate::boundary::{array, bytes, create, read_sized, release, required, text};
+use crate::context::{self, UserState, chipfork_kernel_fn};
+use crate::function::Function;
+use crate::memory::chipfork_arg;
+use crate::runtime::{chipfork_runtime, chipfork_worker, runtime_of, worker_of};
+use crate::status::chipfork_status;
+use crate::stream::{chipfork_stream, stream_of};
+use crate::task::{Outcome, chipfork_task, submit};
+
+/// A function or device program that a runtime's workers can run.
+pub struct chipfork_kernel {
+    kind: Kind,
+}
+
+enum Kind {
+    /// With what follows each task's parameters, to name the function.
+    Function(DynamicKernel, Vec<u8>),
+    Device(DeviceKernel),
+}
+
+/// What one worker's init hook made. After that worker's death it gives `CHIPFORK_STALE_HANDLE`.
+pub struct chipfork_state {
+    pub(crate) inner: State<UserState>,
+}
+
+/// A device kernel's code: either source or a module.
+#[repr(C)]
+pub struct chipfork_program {
+    /// `sizeof(chipfork_program)`.
+    pub size: usize,
+    /// The kernel's name within it. In CUDA C, declare it `extern "C"`.
+    pub entry: *const c_char,
+    /// Source in the chip's language.
+    pub source: *const c_char,
+    /// PTX, a cubin, a code object or an OpenCL binary.
+    pub binary: *const c_void,
+    /// Its length.
+    pub binary_bytes: usize,
+    /// Options for the compiler, such as "-DTILE=16".
+    pub options: *const *const c_char,
+    /// Their number.
+    pub option_count: usize,
+}
+
+/// The arguments of one call of a function.
+#[repr(C)]
+pub struct chipfork_call<'a> {
+    /// `sizeof(chipfork_call)`.
+    pub size: usize,
+    /// Its buffer arguments.
+    pub args: *const chipfork_arg<'a>,
+    /// Their number.
+    pub arg_count: usize,
+    /// Bytes that the kernel gets a copy of.
+    pub parameters: *const c_void,
+    /// Their number.
+    pub parameter_bytes: usize,
+    /// The worker's state, if the kernel uses it.
+    pub state: Option<&'a chipfork_state>,
+}
+
+/// An argument of a device kernel: a value, or else a buffer, which arrives as a pointer.
+#[repr(C)]
+pub struct chipfork_launch_arg<'a> {
+    /// A buffer.
+    pub arg: chipfork_arg<'a>,
+    /// A number or struct, which is copied.
+    pub value: *const c_void,
+    /// Its size.
+    pub value_bytes: usize,
+}
+
+/// The dimensions and arguments of one launch of a device kernel.
+#[repr(C)]
+pub struct chipfork_launch_options<'a> {
+    /// `sizeof(chipfork_launch_options)`.
+    pub size: usize,
+    /// The number of blocks, or work-groups. If one is 0, the kernel is only loaded.
+    pub blocks: [u32; 3],
+    /// The threads in each.
+    pub threads: [u32; 3],
+    /// Each block's dynamic shared memory. In OpenCL it is a last, `__local` parameter.
+    pub shared_bytes: usize,
+    /// The arguments, in the kernel's order.
+    pub args: *const chipfork_launch_arg<'a>,
+    /// Their number.
+    pub arg_count: usize,
+}
+
+/// A [`chipfork_call`] as the runtime takes it.
+pub(crate) struct Call<'a> {
+    pub(crate) args: SmallVec<[Arg; 8]>,
+    pub(crate) payload: SmallVec<[u8; 512]>,
+    pub(crate) state: Option<&'a chipfork_state>,
+}
+
+impl chipfork_kernel {
+    fn of_function(runtime: &chipfork_runtime, name: &str, function: &Function) -> Result<Self> {
+        let kernel = runtime.inner.dynamic_kernel(context::run_kernel)?;
+        let kernel = runtime.inner.rename_kernel(&kernel, name)?;
+        Ok(Self { kind: Kind::Function(kernel, context::trailer_for(function)) })
+    }
+
+    pub(crate) fn function(&self) -> Result<(&DynamicKernel, &[u8])> {
+        match &self.kind {
+            Kind::Function(kernel, trailer) => Ok((kernel, trailer)),
+            Kind::Device(_) => Err(Error::invalid("a device kernel is run by `chipfork_launch`")),
+        }
+    }
+}
+
+impl<'a> Call<'a> {
+    /// # Safety
+    /// The API's contract.
+    pub(crate) unsafe fn read(call: *const chipfork_call<'a>, trailer: &[u8]) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let call = read_sized(call, "call")?;
+            let args = array(call.args, call.arg_count, "args")?.iter().enumerate();
+            let args = args.map(|(position, arg)| arg.convert(position)).collect::<Result<_>>()?;
+            let mut payload =
+                SmallVec::from_slice(bytes(call.parameters, call.parameter_bytes, "parameters")?);
+            payload.extend_from_slice(trailer);
+            Ok(Self { args, payload, state: call.state })
+        }
+    }
+}
+
+/// Makes a kernel of a function in a loaded shared object; or, after `chipfork_main`, in the
+/// program. Errors call it `name`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_kernel_from_function(
+    runtime: Option<&chipfork_runtime>,
+    name: *const c_char,
+    function: chipfork_kernel_fn,
+    kernel: Option<&mut *mut chipfork_kernel>,
+) -> chipfork_status {
+    create(kernel, "kernel", || {
+        let runtime = required(runtime, "runtime")?;
+        let function = Function::at(required(function, "function")? as usize, runtime.supervisor)?;
+        // SAFETY: the API's contract.
+        chipfork_kernel::of_function(runtime, unsafe { text(name, "name") }?, &function)
+    })
+}
+
+/// Makes a kernel of a `chipfork_kernel_fn` that a shared object exports. Each worker loads that
+/// for its first such task, and the application never does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_kernel_from_symbol(
+    runtime: Option<&chipfork_runtime>,
+    library: *const c_char,
+    symbol: *const c_char,
+    kernel: Option<&mut *mut chipfork_kernel>,
+) -> chipfork_status {
+    // SAFETY: the API's contract.
+    create(kernel, "kernel", || unsafe {
+        let (runtime, function) =
+            (required(runtime, "runtime")?, Function::named(library, symbol)?);
+        chipfork_kernel::of_function(runtime, text(symbol, "symbol")?, &function)
+    })
+}
+
+/// Makes a device kernel. Each chip compiles it on its first launch.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_kernel_from_program(
+    runtime: Option<&chipfork_runtime>,
+    program: *const chipfork_program,
+    kernel: Option<&mut *mut chipfork_kernel>,
+) -> chipfork_status {
+    // SAFETY: the API's contract.
+    create(kernel, "kernel", || unsafe {
+        let given = read_sized(program, "program")?;
+        let entry = text(given.entry, "entry")?;
+        let mut program = match (given.source.is_null(), given.binary.is_null()) {
+            (false, true) => Program::source(text(given.source, "source")?, entry),
+            (true, false) => {
+                Program::module(bytes(given.binary, given.binary_bytes, "binary")?, entry)
+            }
+            _ => return Err(Error::invalid("a program needs either `source` or `binary`")),
+        };
+        for option in array(given.options, given.option_count, "options")? {
+            program = program.option(text(*option, "options")?);
+        }
+        Ok(chipfork_kernel { kind: Kind::Device(runtime_of(runtime)?.device_kernel(&program)?) })
+    })
+}
+
+/// Frees the handle. Its tasks go on.
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_kernel_release(kernel: Option<Box<chipfork_kernel>>) -> chipfork_status {
+    release(kernel, "kernel")
+}
+
+/// Takes a handle to a worker's state. While a replacement starts, this waits for it.
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_state_create(
+    runtime: Option<&chipfork_runtime>,
+    worker: chipfork_worker,
+    state: Option<&mut *mut chipfork_state>,
+) -> chipfork_status {
+    create(state, "state", || Ok(chipfork_state { inner: worker_of(runtime, worker)?.state()? }))
+}
+
+/// Frees the handle. The state lives as long as its worker.
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_state_release(state: Option<Box<chipfork_state>>) -> chipfork_status {
+    release(state, "state")
+}
+
+/// Runs a function on a worker's main stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_submit(
+    stream: Option<&chipfork_stream>,
+    kernel: Option<&chipfork_kernel>,
+    call: *const chipfork_call<'_>,
+    task: Option<&mut *mut chipfork_task>,
+) -> chipfork_status {
+    submit(task, || {
+        let (stream, (kernel, trailer)) =
+            (stream_of(stream)?, required(kernel, "kernel")?.function()?);
+        // SAFETY: the API's contract.
+        let Call { args, payload, state } = unsafe { Call::read(call, trailer) }?;
+        match state {
+            Some(state) => stream.submit_dynamic_on(&state.inner, kernel, &args, &payload),
+            None => stream.submit_dynamic(kernel, &args, &payload),
+        }
+        .map(Outcome::Reply)
+    })
+}
+
+/// Runs a device kernel. It must touch nothing but its arguments, as their access says.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_launch(
+    stream: Option<&chipfork_stream>,
+    kernel: Option<&chipfork_kernel>,
+    options: *const chipfork_launch_options<'_>,
+    task: Option<&mut *mut chipfork_task>,
+) -> chipfork_status {
+    // SAFETY: the API's contract; and what the kernel touches is the caller's to get right.
+    submit(task, || unsafe {
+        let (stream, kernel) = (stream_of(stream)?, required(kernel, "kernel")?);
+        let Kind::Device(kernel) = &kernel.kind else {
+            return Err(Error::invalid("a function is run by `chipfork_submit`"));
+        };
+        let options = read_sized(options, "options")?;
+        let shared_bytes = u32::try_from(options.shared_bytes).map_err(|_| {
+            Error::limit("bytes of shared memory", options.shared_bytes as u64, u32::MAX.into())
+        })?;
+        let (mut args, mut buffers) = (SmallVec::<[LaunchArg<'_>; 8]>::new(), 0);
+        for given in array(options.args, options.arg_count, "args")? {
+            if given.value.is_null() {
+                args.push(given.arg.convert(buffers)?.into());
+                buffers += 1;
+            } else if given.arg.range.buffer.is_none() {
+                args.push(LaunchArg::bytes(bytes(given.value, given.value_bytes, "value")?));
+            } else {
+                let message = format!("argument {} is both a buffer and a value", args.len());
+                return Err(Error::invalid(message));
+            }
+        }
+        let grid = Grid::new(options.blocks, options.threads).with_shared_bytes(shared_bytes);
+        stream.launch(kernel, grid, &args).map(Outcome::Nothing)
+    })
+}

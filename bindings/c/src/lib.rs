@@ -1,0 +1,37 @@
+//! chipfork's C API. It translates, and holds no policy.
+//!
+//! `include/chipfork.h` is generated from these files, so types have their C names, and the
+//! comments on exported items are written for C programmers.
+//!
+//! Every function has the same contract, which the SAFETY comments call the API's: a pointer is
+//! null, or points to as much as its type and count say; text ends in a NUL; and a handle has not
+//! been released.
+#![allow(non_camel_case_types)]
+
+mod status;
+
+mod error;
+
+mod options;
+
+mod runtime;
+
+mod memory;
+
+mod kernel;
+
+mod context;
+
+mod stream;
+
+mod group;
+
+mod task;
+
+mod event;
+
+mod boundary;
+mod element;
+mod function;
+mod maps;
+mod supervisor;

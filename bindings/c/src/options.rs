@@ -1,0 +1,203 @@
+//! A runtime's configuration.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_char, c_void};
+
+use chipfork::backend::BuiltIn;
+use chipfork::{Builder, Error, RestartPolicy, Result, Runtime, WorkerInfo};
+
+use crate::boundary::{array, bytes, duration, os_text, required, text, unknown};
+use crate::context::{UserState, aligned, chipfork_worker_info};
+use crate::error::outcome_of;
+use crate::function::Function;
+use crate::runtime::chipfork_worker;
+use crate::status::chipfork_status;
+use crate::supervisor::{self, Supervisor};
+
+/// Who is replaced when a worker dies.
+pub type chipfork_restart = u32;
+
+/// Only the worker that died.
+pub const CHIPFORK_RESTART_WORKER: chipfork_restart = 0;
+/// All workers of its kind, for ranks that must rejoin together.
+pub const CHIPFORK_RESTART_GROUP: chipfork_restart = 1;
+/// Nobody.
+pub const CHIPFORK_RESTART_NEVER: chipfork_restart = 2;
+
+/// Runs in every worker, and again in each replacement. What it stores in `state` is that worker's
+/// state. `config` is aligned for any scalar, and lasts for the call.
+pub type chipfork_init_fn = Option<
+    unsafe extern "C-unwind" fn(
+        worker: *const chipfork_worker_info,
+        config: *const c_void,
+        config_bytes: usize,
+        state: *mut *mut c_void,
+    ) -> chipfork_status,
+>;
+
+/// An environment variable, which is set before a worker opens its chip. Later ones win.
+#[repr(C)]
+pub struct chipfork_variable {
+    /// Its name.
+    pub name: *const c_char,
+    /// Its value.
+    pub value: *const c_char,
+    /// The one worker that gets it; if zeroed, all do.
+    pub worker: chipfork_worker,
+}
+
+/// A runtime's configuration. A zero field has its default.
+#[repr(C)]
+pub struct chipfork_options {
+    /// `sizeof(chipfork_options)`.
+    pub size: usize,
+    /// The number of host workers.
+    pub hosts: u32,
+    /// The number of chips.
+    pub chips: u32,
+    /// "cpu" (the default), "opencl", "cuda" or "hip".
+    pub backend: *const c_char,
+    /// The streams of each chip, its main one included.
+    pub streams_per_chip: u32,
+    /// How many tasks a stream holds before submitting waits: a power of two.
+    pub ring_slots: u32,
+    /// The address space for `FORK_SHM`.
+    pub arena_bytes: u64,
+    /// The memory that each chip may hand out.
+    pub chip_memory: u64,
+    /// How long a worker may take to open its chip and run its hook.
+    pub start_timeout_ns: u64,
+    /// How long a task may run on after its deadline, before its worker is killed.
+    pub stop_grace_ns: u64,
+    /// Variables for workers.
+    pub environment: *const chipfork_variable,
+    /// Their number.
+    pub environment_count: usize,
+    /// The init hook, by its address.
+    pub init: chipfork_init_fn,
+    /// Or the shared object that holds it,
+    pub init_library: *const c_char,
+    /// and its name there.
+    pub init_symbol: *const c_char,
+    /// Bytes that each call of the hook gets a copy of.
+    pub init_config: *const c_void,
+    /// Their number.
+    pub init_config_bytes: usize,
+    /// Who is replaced when a worker dies.
+    pub restart: chipfork_restart,
+    /// 1 to hand a dead worker's queued tasks to its replacement, and not fail them.
+    pub hand_over_queued: u32,
+    /// The most restarts within any `restart_period_ns`, which it needs.
+    pub restart_budget: u64,
+    /// The period of that budget.
+    pub restart_period_ns: u64,
+    /// The wait before the second restart in a period. It needs `longest_backoff_ns`.
+    pub first_backoff_ns: u64,
+    /// What that wait doubles up to.
+    pub longest_backoff_ns: u64,
+    /// The path of the helper program, if it is not `chipfork/supervisor` beside the library.
+    pub supervisor: *const c_char,
+}
+
+type Setter = fn(Builder, u64) -> Builder;
+
+impl chipfork_options {
+    /// # Safety
+    /// The API's contract.
+    pub(crate) unsafe fn backend(&self) -> Result<BuiltIn> {
+        if self.backend.is_null() {
+            return Ok(BuiltIn::default());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { text(self.backend, "backend") }?.parse()
+    }
+
+    /// # Safety
+    /// The API's contract.
+    pub(crate) unsafe fn builder(&self) -> Result<(Builder, Supervisor)> {
+        let mut builder = Runtime::builder().hosts(self.hosts as usize).restart(self.policy()?);
+        let numbers: [(u64, Setter); 6] = [
+            (self.streams_per_chip.into(), |it, count| it.streams_per_chip(count as usize)),
+            (self.ring_slots.into(), |it, count| it.ring_slots(count as usize)),
+            (self.arena_bytes, Builder::arena_bytes),
+            (self.chip_memory, Builder::chip_memory),
+            (self.start_timeout_ns, |it, time| it.start_timeout(duration(time))),
+            (self.stop_grace_ns, |it, time| it.stop_grace(duration(time))),
+        ];
+        for (value, set) in numbers.into_iter().filter(|(value, _)| *value != 0) {
+            builder = set(builder, value);
+        }
+        // SAFETY: the caller's promise; and the chosen command checks that it has this library.
+        unsafe {
+            for variable in array(self.environment, self.environment_count, "environment")? {
+                let name = os_text(variable.name, "environment.name")?;
+                let value = os_text(variable.value, "environment.value")?;
+                builder = match variable.worker.id_unless_zeroed()? {
+                    Some(worker) => builder.worker_env(worker, name, value),
+                    None => builder.env(name, value),
+                };
+            }
+            let (supervisor, command) = supervisor::choose(os_text(self.supervisor, "").ok())?;
+            let config = bytes(self.init_config, self.init_config_bytes, "init_config")?;
+            let builder = builder.init(run_hook, (self.hook(supervisor)?, config.to_vec()));
+            let builder = builder.chips(self.backend()?, self.chips as usize);
+            Ok((builder.supervisor_command(command), supervisor))
+        }
+    }
+
+    fn policy(&self) -> Result<RestartPolicy> {
+        let mut policy = match self.restart {
+            CHIPFORK_RESTART_WORKER => RestartPolicy::worker(),
+            CHIPFORK_RESTART_GROUP => RestartPolicy::group(),
+            CHIPFORK_RESTART_NEVER => RestartPolicy::never(),
+            other => return Err(unknown(other, "chipfork_restart")),
+        };
+        if self.hand_over_queued > 1 {
+            return Err(unknown(self.hand_over_queued, "hand_over_queued"));
+        }
+        if self.restart_period_ns != 0 {
+            let restarts = self.restart_budget.try_into().unwrap_or(u32::MAX);
+            policy = policy.budget(restarts, duration(self.restart_period_ns));
+        } else if self.restart_budget != 0 {
+            return Err(Error::invalid("`restart_budget` needs a `restart_period_ns`"));
+        }
+        if self.longest_backoff_ns != 0 {
+            let first = duration(self.first_backoff_ns);
+            policy = policy.backoff(first, duration(self.longest_backoff_ns));
+        } else if self.first_backoff_ns != 0 {
+            return Err(Error::invalid("`first_backoff_ns` needs a `longest_backoff_ns`"));
+        }
+        Ok(policy.hand_over_queued(self.hand_over_queued == 1))
+    }
+
+    /// # Safety
+    /// The API's contract.
+    unsafe fn hook(&self, supervisor: Supervisor) -> Result<Option<Function>> {
+        let is_named = !self.init_library.is_null() || !self.init_symbol.is_null();
+        match (self.init, is_named) {
+            (None, false) => Ok(None),
+            (Some(init), false) => Function::at(init as usize, supervisor).map(Some),
+            // SAFETY: the caller's promise.
+            (None, true) => {
+                unsafe { Function::named(self.init_library, self.init_symbol) }.map(Some)
+            }
+            (Some(_), true) => Err(Error::invalid("it is given both by address and by name")),
+        }
+        .map_err(|error| error.within("the init hook"))
+    }
+}
+
+fn run_hook(worker: &WorkerInfo, (hook, config): (Option<Function>, Vec<u8>)) -> Result<UserState> {
+    let mut state = std::ptr::null_mut();
+    if let Some(hook) = hook {
+        // SAFETY: the application gave it as a function of this type.
+        let hook = unsafe { std::mem::transmute::<usize, chipfork_init_fn>(hook.load()?) };
+        let (hook, worker) = (required(hook, "init")?, chipfork_worker_info::from(worker));
+        let copy = aligned(&config);
+        // SAFETY: every pointer lasts for the call.
+        outcome_of(&mut || unsafe {
+            hook(&worker, copy.as_ptr().cast(), config.len(), &mut state)
+        })?;
+    }
+    Ok(UserState(state))
+}

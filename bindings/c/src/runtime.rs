@@ -1,0 +1,228 @@
+//! Starting, describing and closing a runtime.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_char};
+
+use chipfork::{Chip, Result, Runtime, Worker, WorkerId};
+
+use crate::boundary::{
+    answer, c_string, create, describe, duration, read_sized, release, required, unknown,
+};
+use crate::error::guard;
+use crate::options::chipfork_options;
+use crate::status::chipfork_status;
+use crate::supervisor::{Supervisor, explain};
+
+/// A supervisor, its workers and their buffers.
+pub struct chipfork_runtime {
+    pub(crate) inner: Runtime,
+    pub(crate) supervisor: Supervisor,
+    /// Each chip's backend, name, identity and source language.
+    chip_texts: Vec<[CString; 4]>,
+}
+
+/// The two kinds of worker.
+pub type chipfork_worker_kind = u32;
+
+/// A host worker.
+pub const CHIPFORK_HOST: chipfork_worker_kind = 1;
+/// A chip's worker.
+pub const CHIPFORK_CHIP: chipfork_worker_kind = 2;
+
+/// A worker's place in its runtime. A replacement takes over its predecessor's.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct chipfork_worker {
+    /// `CHIPFORK_HOST` or `CHIPFORK_CHIP`.
+    pub kind: chipfork_worker_kind,
+    /// Its index among the workers of its kind.
+    pub index: u32,
+}
+
+/// It has windows, and they outlive its worker.
+pub const CHIPFORK_HAS_WINDOWS: u64 = 1;
+/// The CPU can address its memory, so `chipfork_context_read` and `_write` work on it.
+pub const CHIPFORK_HAS_HOST_ADDRESSES: u64 = 2;
+/// It loads compiled modules.
+pub const CHIPFORK_HAS_MODULES: u64 = 4;
+/// Kernels can get its driver's stream.
+pub const CHIPFORK_HAS_NATIVE_STREAM: u64 = 8;
+
+/// What a chip is and can do. Its texts live as long as the runtime's handle.
+#[repr(C)]
+pub struct chipfork_chip_info {
+    /// `sizeof(chipfork_chip_info)`.
+    pub size: usize,
+    /// The backend that drives it.
+    pub backend: *const c_char,
+    /// What its maker calls it.
+    pub name: *const c_char,
+    /// Its stable identity.
+    pub identity: *const c_char,
+    /// "opencl-c" or "cuda-c"; empty if it compiles no source.
+    pub source_language: *const c_char,
+    /// Its memory in bytes.
+    pub memory: u64,
+    /// A window's memory comes in multiples of this many bytes.
+    pub window_granularity: u64,
+    /// A set of `CHIPFORK_HAS_` bits.
+    pub capabilities: u64,
+}
+
+impl chipfork_worker {
+    pub(crate) fn id(self) -> Result<WorkerId> {
+        match self.kind {
+            CHIPFORK_HOST => Ok(WorkerId::Host(self.index as usize)),
+            CHIPFORK_CHIP => Ok(WorkerId::Chip(self.index as usize)),
+            other => Err(unknown(other, "chipfork_worker_kind")),
+        }
+    }
+
+    pub(crate) fn id_unless_zeroed(self) -> Result<Option<WorkerId>> {
+        ((self.kind, self.index) != (0, 0)).then(|| self.id()).transpose()
+    }
+}
+
+impl From<WorkerId> for chipfork_worker {
+    fn from(id: WorkerId) -> Self {
+        let kind = if id.is_chip() { CHIPFORK_CHIP } else { CHIPFORK_HOST };
+        Self { kind, index: id.index() as u32 }
+    }
+}
+
+pub(crate) fn runtime_of(runtime: Option<&chipfork_runtime>) -> Result<&Runtime> {
+    Ok(&required(runtime, "runtime")?.inner)
+}
+
+pub(crate) fn chip_of(runtime: Option<&chipfork_runtime>, index: u32) -> Result<&Chip> {
+    runtime_of(runtime)?.chip(index as usize)
+}
+
+pub(crate) fn worker_of(
+    runtime: Option<&chipfork_runtime>,
+    worker: chipfork_worker,
+) -> Result<&Worker> {
+    if worker.id()?.is_chip() {
+        chip_of(runtime, worker.index).map(|chip| &**chip)
+    } else {
+        runtime_of(runtime)?.host(worker.index as usize)
+    }
+}
+
+fn texts_of(chip: &Chip) -> [CString; 4] {
+    let info = chip.info();
+    let language = info.capabilities.source_language.as_deref().unwrap_or_default();
+    [&info.backend, &info.name, &info.identity, language].map(c_string)
+}
+
+/// The library's version, such as "0.1.0".
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// Counts the chips that the options' backend finds. Its driver is loaded in another process.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_count_chips(
+    options: *const chipfork_options,
+    count: Option<&mut u32>,
+) -> chipfork_status {
+    // SAFETY: the API's contract.
+    answer(count, "count", || unsafe {
+        let options = read_sized(options, "options")?;
+        Ok(options.builder()?.0.list_chips(options.backend()?).map_err(explain)?.len() as u32)
+    })
+}
+
+/// Starts a runtime, and waits until every worker is ready. It works whatever threads or drivers
+/// the caller has. Statics start fresh in the workers.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_start(
+    options: *const chipfork_options,
+    runtime: Option<&mut *mut chipfork_runtime>,
+) -> chipfork_status {
+    create(runtime, "runtime", || {
+        // SAFETY: the API's contract.
+        let (builder, supervisor) = unsafe { read_sized(options, "options")?.builder() }?;
+        let inner = builder.start().map_err(explain)?;
+        let chip_texts = inner.chips().iter().map(texts_of).collect();
+        Ok(chipfork_runtime { inner, supervisor, chip_texts })
+    })
+}
+
+/// Says what a chip is and can do.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_chip_describe(
+    runtime: Option<&chipfork_runtime>,
+    chip: u32,
+    info: *mut chipfork_chip_info,
+) -> chipfork_status {
+    let compute = || {
+        let info = chip_of(runtime, chip)?.info();
+        let texts = &required(runtime, "runtime")?.chip_texts[chip as usize];
+        let [backend, name, identity, source_language] = texts.each_ref().map(|text| text.as_ptr());
+        let has = &info.capabilities;
+        Ok(chipfork_chip_info {
+            size: size_of::<chipfork_chip_info>(),
+            backend,
+            name,
+            identity,
+            source_language,
+            memory: info.memory,
+            window_granularity: info.window_granularity,
+            capabilities: u64::from(has.windows) * CHIPFORK_HAS_WINDOWS
+                + u64::from(has.host_addressable) * CHIPFORK_HAS_HOST_ADDRESSES
+                + u64::from(has.modules) * CHIPFORK_HAS_MODULES
+                + u64::from(has.native_stream) * CHIPFORK_HAS_NATIVE_STREAM,
+        })
+    };
+    // SAFETY: the API's contract.
+    unsafe { describe(info, "info", compute) }
+}
+
+/// The bytes that a chip can still allocate.
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_chip_free_memory(
+    runtime: Option<&chipfork_runtime>,
+    chip: u32,
+    bytes: Option<&mut u64>,
+) -> chipfork_status {
+    answer(bytes, "bytes", || Ok(chip_of(runtime, chip)?.memory()?.free))
+}
+
+/// A worker's process. While a replacement starts, this waits for it.
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_worker_pid(
+    runtime: Option<&chipfork_runtime>,
+    worker: chipfork_worker,
+    pid: Option<&mut u32>,
+) -> chipfork_status {
+    answer(pid, "pid", || worker_of(runtime, worker)?.pid())
+}
+
+/// Waits until all tasks so far have ended. Returns the first failure that nobody has seen yet.
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_sync(
+    runtime: Option<&chipfork_runtime>,
+    timeout_ns: u64,
+) -> chipfork_status {
+    guard(|| runtime_of(runtime)?.sync_timeout(duration(timeout_ns)))
+}
+
+/// Gives tasks `grace_ns` to finish, and ends every process. Returns the first failure that nobody
+/// has seen yet. Handles stay valid, so other threads' calls end with `CHIPFORK_CLOSED`.
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_close(
+    runtime: Option<&chipfork_runtime>,
+    grace_ns: u64,
+) -> chipfork_status {
+    guard(|| runtime_of(runtime)?.close_within(duration(grace_ns)))
+}
+
+/// Frees the handle. A runtime that is still open is closed, with a second's grace.
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_runtime_release(
+    runtime: Option<Box<chipfork_runtime>>,
+) -> chipfork_status {
+    release(runtime, "runtime")
+}

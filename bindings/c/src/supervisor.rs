@@ -1,0 +1,101 @@
+//! Choosing the program that becomes the supervisor, and becoming it.
+#![allow(unsafe_code)]
+
+use std::ffi::OsStr;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use chipfork::{Code, Error, Result};
+
+use crate::maps::Place;
+
+/// Names the library's file in the application, which the supervisor must have loaded too.
+const MARKER: &str = "CHIPFORK_C_SUPERVISOR";
+/// Where `install` puts the helper, from the library's directory.
+const HELPER: &str = "chipfork/supervisor";
+/// How a supervisor says that it lacks that file. `supervisor.c` uses it too.
+const OTHER_BUILD_STATUS: i32 = 78;
+
+static MAIN_SERVES: AtomicBool = AtomicBool::new(false);
+
+/// What a runtime's workers are forks of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Supervisor {
+    OwnProgram,
+    Helper,
+}
+
+fn library() -> Result<Place> {
+    // Not an exported function, whose address may be a stub in the program.
+    Place::of(library as *const () as usize)
+}
+
+fn auxiliary(key: libc::c_ulong) -> bool {
+    // SAFETY: no requirements.
+    unsafe { libc::getauxval(key) != 0 }
+}
+
+/// Call this first in `main` to use the program's own functions as kernels and hooks.
+///
+/// It returns at once, except in the fresh image of the program that `chipfork_start` runs as its
+/// supervisor: there it never returns. No constructor may have started a thread or a driver.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_main() {
+    // Without an interpreter's address, /proc/self/exe is ld.so and not the program.
+    MAIN_SERVES.store(auxiliary(libc::AT_BASE), Ordering::Relaxed);
+    let Some(wanted) = std::env::var_os(MARKER).filter(|_| !auxiliary(libc::AT_SECURE)) else {
+        return;
+    };
+    // SAFETY: the caller has one thread, and runs the very file that the application does.
+    unsafe {
+        if !library().is_ok_and(|library| wanted == *library.file) {
+            libc::_exit(OTHER_BUILD_STATUS);
+        }
+        std::env::remove_var(MARKER);
+        chipfork::run_supervisor()
+    }
+}
+
+/// A command that runs the supervisor only if it gets this very library.
+pub(crate) fn choose(helper: Option<&OsStr>) -> Result<(Supervisor, Command)> {
+    let refuse = |message: String| Err(Error::unsupported("starting a supervisor", message));
+    if auxiliary(libc::AT_SECURE) {
+        return refuse("a program with raised privileges starts no supervisor".into());
+    }
+    if std::env::var_os(MARKER).is_some() {
+        return refuse("this process is meant as a supervisor; call `chipfork_main` first".into());
+    }
+    let library = library()?;
+    let (supervisor, program) = match helper {
+        Some(helper) => (Supervisor::Helper, PathBuf::from(helper)),
+        None if MAIN_SERVES.load(Ordering::Relaxed) => {
+            (Supervisor::OwnProgram, "/proc/self/exe".into())
+        }
+        None => {
+            let helper = library.path().with_file_name("").join(HELPER);
+            if !helper.exists() {
+                return refuse(format!(
+                    "no program can be the supervisor; call `chipfork_main` first in `main`, \
+                     install {helper:?}, or set `supervisor` in the options"
+                ));
+            }
+            (Supervisor::Helper, helper)
+        }
+    };
+    let mut command = Command::new(program);
+    command.arg0("chipfork").arg(library.path()).env(MARKER, &library.file);
+    Ok((supervisor, command))
+}
+
+/// Puts a supervisor's refusal into words.
+pub(crate) fn explain(error: Error) -> Error {
+    let facts = error.facts();
+    if facts.status != Some(OTHER_BUILD_STATUS) || facts.worker.is_some() {
+        return error;
+    }
+    let message = "the supervisor did not get the same build of libchipfork as this process; if the \
+         library has been replaced or removed, start the program again";
+    Error::new(Code::StartFailed, message).with(|explained| *explained = facts.clone())
+}

@@ -1,0 +1,84 @@
+//! An installation in a temporary directory, and building and running programs there.
+
+use std::ffi::OsStr;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::mpsc::Sender;
+
+use tempfile::TempDir;
+
+pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+pub struct Prefix {
+    directory: TempDir,
+    _deadline: Sender<()>,
+}
+
+/// Says that this test is skipped for want of `what`, which CI must have.
+pub fn skip(what: &str) {
+    assert!(std::env::var_os("CI").is_none(), "CI must install {what}");
+    let test = std::thread::current();
+    // Not `eprintln!`, whose output the test runner would hide.
+    writeln!(std::io::stderr(), "skipped {}: install {what}", test.name().unwrap_or("a test"))
+        .unwrap();
+}
+
+/// A library that cargo has built beside this test.
+pub fn built_library(name: &str) -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name(name)
+}
+
+impl Prefix {
+    /// `None` if the test must be skipped.
+    pub fn install() -> Option<Self> {
+        let is_missing = |tool: &&str| Command::new(tool).arg("--version").output().is_err();
+        if let Some(tool) = ["cc", "c++", "pkg-config"].into_iter().find(is_missing) {
+            skip(tool);
+            return None;
+        }
+        let directory = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let prefix = Self { directory, _deadline: crate::deadline::start() };
+        let library = built_library("libchipfork_c.so");
+        let arguments = [Path::new("--library"), &library, prefix.path()];
+        prefix.run(Path::new(ROOT).join("install"), &arguments);
+        Some(prefix)
+    }
+
+    pub fn path(&self) -> &Path {
+        self.directory.path()
+    }
+
+    /// Runs `program` here, and returns its output. It must succeed.
+    #[track_caller]
+    pub fn run(&self, program: impl AsRef<OsStr>, arguments: &[impl AsRef<OsStr>]) -> String {
+        let mut command = Command::new(program);
+        command.args(arguments).current_dir(self.path());
+        command.env("PKG_CONFIG_PATH", self.path().join("lib/pkgconfig"));
+        let output = command.env("LD_LIBRARY_PATH", self.path().join("lib")).output().unwrap();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "{command:?}: {}\n{errors}", output.status);
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Compiles `source`, a path within this crate, to `output`. It must give no warning.
+    #[track_caller]
+    pub fn build(&self, source: &str, output: &str, flags: &str) -> PathBuf {
+        let compiler = if source.ends_with(".cpp") { "c++ -std=c++14" } else { "cc -std=c99" };
+        // `eval`, since pkg-config quotes for a shell.
+        let script = format!(
+            r#"eval "{compiler} -Wall -Wextra -Werror -I. \"\$0\" -o {output} {flags} -pthread -ldl""#
+        );
+        let source = Path::new(ROOT).join(source);
+        self.run("sh", &[Path::new("-c"), Path::new(&script), &source]);
+        self.path().join(output)
+    }
+
+    /// Builds a program against the installed library, runs it, and returns its output.
+    #[track_caller]
+    pub fn build_and_run(&self, source: &str, arguments: &[&str]) -> String {
+        self.run(self.build(source, "program", WITH_CHIPFORK), arguments)
+    }
+}
+
+pub const WITH_CHIPFORK: &str = "$(pkg-config --cflags --libs chipfork)";

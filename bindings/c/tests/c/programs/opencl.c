@@ -1,0 +1,51 @@
+// Device kernels from source, on the OpenCL driver that the first argument names.
+#include "check.h"
+
+static KERNEL(look_at_the_device) {
+    chipfork_span span = {.size = sizeof span};
+    void *queue = NULL;
+    TRY(chipfork_context_span(context, 0, &span));
+    TRY(chipfork_context_native_stream(context, &queue));
+    return reply_with(context, queue && span.device ? span.offset : 0);
+}
+
+int main(int argc, char **argv) {
+    chipfork_main();
+    REQUIRE(argc == 2);
+    chipfork_variable environment[] = {{.name = "OCL_ICD_VENDORS", .value = argv[1]},
+                                       {.name = "POCL_CACHE_DIR", .value = "cache"}};
+    chipfork_options options = with_chips(1);
+    options.backend = "opencl";
+    options.environment = environment, options.environment_count = 2;
+    chipfork_runtime *runtime = start(options);
+    chipfork_stream *stream = stream_on(runtime, 0, 0);
+    chipfork_chip_info info = {.size = sizeof info};
+    OK(chipfork_chip_describe(runtime, 0, &info));
+    REQUIRE(!strcmp(info.source_language, "opencl-c"));
+
+    chipfork_buffer *buffer;
+    chipfork_kernel *kernel;
+    chipfork_task *task;
+    int32_t step = 10;
+    chipfork_program program = {
+        .size = sizeof program, .entry = "ramp", .options = (const char *[]){"-DBASE=5"}, .option_count = 1,
+        .source = "kernel void ramp(int step, global int *y) { y[get_global_id(0)] = BASE + step * get_global_id(0); }"};
+    OK(chipfork_kernel_from_program(runtime, &program, &kernel));
+    OK(chipfork_device_malloc(runtime, 0, 16, &buffer));
+    chipfork_launch_arg args[] = {{.value = &step, .value_bytes = sizeof step},
+                                  {.arg = {{buffer, 0, 16}, CHIPFORK_I32, CHIPFORK_WRITE}}};
+    chipfork_launch_options launch = {
+        .size = sizeof launch, .blocks = {2, 1, 1}, .threads = {2, 1, 1}, .args = args, .arg_count = 2};
+    OK(chipfork_launch(stream, kernel, &launch, NULL));
+    REQUIRE(holds(range(buffer, 0, 16), (int32_t[]){5, 15, 25, 35}));
+
+    chipfork_arg tail = {{buffer, 8, 8}, CHIPFORK_I32, CHIPFORK_READ};
+    REQUIRE(reply_of(submit(stream, kernel_of(runtime, look_at_the_device), call_with(&tail, 1)), 0) == 8);
+
+    program.option_count = 0;
+    OK(chipfork_kernel_from_program(runtime, &program, &kernel));
+    OK(chipfork_launch(stream, kernel, &launch, &task));
+    FAILS(chipfork_task_wait(task, CHIPFORK_FOREVER), KERNEL_COMPILE_FAILED, "");
+    FACT("log", "BASE");
+    finish(runtime);
+}

@@ -1,0 +1,112 @@
+//! Programs in C and C++. Those in `programs/` check themselves.
+
+use std::path::Path;
+
+use crate::prefix::{Prefix, ROOT, WITH_CHIPFORK, built_library, skip};
+
+#[track_caller]
+fn prints(source: &str, expected: &str) {
+    if let Some(prefix) = Prefix::install() {
+        assert_eq!(prefix.build_and_run(source, &[]), expected);
+    }
+}
+
+#[track_caller]
+fn passes(program: &str) {
+    prints(&format!("tests/c/programs/{program}"), "");
+}
+
+fn with_library() -> Option<Prefix> {
+    let prefix = Prefix::install()?;
+    let flags = format!("-shared -fPIC {WITH_CHIPFORK}");
+    prefix.build("tests/c/programs/library.c", "library.so", &flags);
+    Some(prefix)
+}
+
+#[test]
+fn the_c_example_scales_a_vector() {
+    prints("examples/scale.c", "2 4 6\n");
+}
+
+#[test]
+fn the_manual_shows_the_c_example() {
+    let read = |path| std::fs::read_to_string(Path::new(ROOT).join(path)).unwrap();
+    assert!(read("../../docs/c.md").contains(&read("examples/scale.c")));
+}
+
+#[test]
+fn the_cpp_example_sums_from_four_threads() {
+    prints("examples/threads.cpp", "500500\n1500500\n2500500\n3500500\n");
+}
+
+#[test]
+fn a_program_that_is_not_position_independent_runs_its_own_kernel() {
+    let Some(prefix) = Prefix::install() else { return };
+    let flags = format!("-fno-pie -no-pie {WITH_CHIPFORK}");
+    assert_eq!(prefix.run(prefix.build("examples/scale.c", "fixed", &flags), &[""; 0]), "2 4 6\n");
+}
+
+#[test]
+fn data_moves_between_all_backings() {
+    passes("memory.c");
+}
+
+#[test]
+fn tasks_reply_fail_and_end_early() {
+    passes("tasks.c");
+}
+
+#[test]
+fn a_killed_worker_is_replaced_as_its_policy_says() {
+    passes("deaths.c");
+}
+
+#[test]
+fn groups_run_tasks_and_collectives() {
+    passes("groups.c");
+}
+
+#[test]
+fn structs_of_other_sizes_work_and_bad_values_are_refused() {
+    passes("refusals.c");
+}
+
+#[test]
+fn a_cpp_kernel_that_throws_or_crashes_fails_only_its_task() {
+    passes("exceptions.cpp");
+}
+
+#[test]
+fn device_source_runs_on_opencl() {
+    const POCL: &str = "/etc/OpenCL/vendors/pocl.icd";
+    if !Path::new(POCL).exists() {
+        return skip("pocl-opencl-icd");
+    }
+    let Some(prefix) = Prefix::install() else { return };
+    assert_eq!(prefix.build_and_run("tests/c/programs/opencl.c", &[POCL]), "");
+}
+
+#[test]
+fn without_chipfork_main_the_helper_supervises_and_main_runs_once() {
+    let Some(prefix) = with_library() else { return };
+    assert_eq!(prefix.build_and_run("tests/c/programs/unserved.c", &[]), "main\n");
+}
+
+#[test]
+fn a_c_library_loaded_by_dlopen_runs_its_own_kernel() {
+    let Some(prefix) = with_library() else { return };
+    let host = prefix.build("tests/c/programs/host.c", "host", "");
+    assert_eq!(prefix.run(host, &["./library.so"]), "main\n6\n");
+}
+
+#[test]
+fn a_rust_library_loaded_by_dlopen_starts_a_runtime_only_with_a_supervisor_command() {
+    let Some(prefix) = Prefix::install() else { return };
+    let host = prefix.build("tests/c/programs/host.c", "host", "");
+    // A copy, since another build may replace the original between the two loads.
+    std::fs::copy(built_library("libchipfork_plugin.so"), prefix.path().join("plugin.so")).unwrap();
+    assert_eq!(prefix.run(&host, &["./plugin.so", "supervised"]), "main\nOk(6)\n");
+    let refusal = prefix.run(&host, &["./plugin.so"]);
+    assert!(refusal.starts_with("main\nErr(NOT_SUPPORTED"), "{refusal}");
+    assert!(refusal.contains("supervisor_command"), "{refusal}");
+}
