@@ -268,7 +268,8 @@ impl Builder {
         let runtime =
             probe.hosts(1).arena_bytes(1 << 20).restart(RestartPolicy::never()).start()?;
         let list_chips = runtime.dynamic_kernel(|context| {
-            codec::encode(&codec::decode::<B>(context.parameters())?.list()?)
+            // The backend's error is the reply, so that it reaches the caller in its own words.
+            codec::encode(&codec::decode::<B>(context.parameters())?.list())
         })?;
         let list_chips = runtime.rename_kernel(&list_chips, "list_chips")?;
         let task = runtime.host(0)?.with_deadline(start_timeout).submit_dynamic(
@@ -276,7 +277,7 @@ impl Builder {
             &[],
             &codec::encode(&backend)?,
         )?;
-        codec::decode(&task.wait()?)
+        codec::decode(&task.wait()?)?
     }
 
     fn launch(

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use crate::kernel::StateClaim;
-use crate::{Access, Arg, Buffer, DynamicKernel, Pod, Result, Task, Worker};
+use crate::{Access, Arg, Buffer, Pod, Result, Worker};
 
 /// What one incarnation's init hook returned. Pass it for a kernel's `&mut S` parameter.
 ///
@@ -51,17 +51,6 @@ impl<S> State<S> {
     /// Ends a binding, for calls submitted from now on. Returns whether there was one.
     pub fn unbind(&self, name: &str) -> Result<bool> {
         self.worker.core.lock()?.unbind(self.worker.number, self.incarnation, name)
-    }
-
-    /// As [`Stream::submit_dynamic`](crate::Stream::submit_dynamic), as a call on this state.
-    pub fn submit_dynamic(
-        &self,
-        kernel: &DynamicKernel,
-        args: &[Arg],
-        parameters: &[u8],
-    ) -> Result<Task<Vec<u8>>> {
-        let job = self.worker.kernel_job(*kernel, args, parameters, Some(self.claim()))?;
-        self.worker.push(job).map(Task::<()>::raw)
     }
 
     pub(crate) fn claim(&self) -> StateClaim {

@@ -205,7 +205,8 @@ fn a_copy_may_not_overlap_itself() {
 fn a_bound_buffer_counts_as_an_argument() {
     on_each_backing::<u8>(|rt, chip, buffer| {
         let (state, parameters) = (chip.state::<()>()?, rt.parameters(None));
-        let call = |access| state.submit_dynamic(&rt.probe, &[buffer.arg(access)], &parameters);
+        let call =
+            |access| chip.submit_dynamic_on(&state, &rt.probe, &[buffer.arg(access)], &parameters);
         state.bind("weights", &buffer.slice(..8)?)?;
         call(Read)?.wait()?;
         rt.refusal(Code::AliasedWrite, || call(Write));
@@ -259,7 +260,9 @@ fn a_dead_workers_state_and_private_memory_are_refused_by_its_replacement() {
         // The death, which no task has reported.
         let _ = rt.sync();
 
-        let call = |state: &chipfork::State<()>| state.submit_dynamic(&rt.probe, &[], &parameters);
+        let call = |state: &chipfork::State<()>| {
+            chip.submit_dynamic_on(state, &rt.probe, &[], &parameters)
+        };
         assert_says(&rt.refusal(Code::StaleHandle, || call(&state)), &["state", "incarnation 0"]);
         rt.refuses(chip, &[private.arg(Write)], Code::BackingLost);
         call(&chip.state()?)?.wait().map(drop)
