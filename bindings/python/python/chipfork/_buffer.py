@@ -158,7 +158,7 @@ class Window(Buffer):
         self._native.set_grant(_layout.count(peer, "a peer"), writable)
 
 
-def is_writable(grant: Grant) -> bool:
+def is_writable(grant: str) -> bool:
     if grant not in ("read", "read_write"):
         raise invalid(f'a grant is "read" or "read_write", not {grant!r}')
     return grant == "read_write"

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import pickle
-import sys
 import weakref
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from . import _native
 from ._captures import Guard, guards_of
 from ._errors import invalid
+from ._pickling import pickle_definition, search_path
 
 _MOST_FUNCTIONS = 1024
 # Pickles up to this size are kept, to recognise an equal function that is made anew.
@@ -66,9 +63,8 @@ class Functions:
     ) -> _native.Kernel:
         if not callable(function):
             raise invalid(f"a task needs a function, not a {type(function).__name__}")
-        send_by_value_unless_importable(function)
+        pickled = pickle.dumps(search_path()) + pickle_definition(function)
         guards = guards_of(function)
-        pickled = pickle.dumps(search_path()) + cloudpickle.dumps(function)
         name = name or str(getattr(function, "__name__", type(function).__name__))
         kernel = (self._send_small if len(pickled) <= _SMALL_PICKLE else self._send)(name, pickled)
 
@@ -94,31 +90,4 @@ def _is_only_code(function: object) -> bool:
         and "<" in function.__qualname__
         and not (function.__closure__ or function.__defaults__ or function.__kwdefaults__)
         and not function.__dict__
-    )
-
-
-def search_path() -> list[str]:
-    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-
-
-def send_by_value_unless_importable(definition: object) -> None:
-    """A worker cannot import a module that was loaded from a path, as test runners do."""
-    module = sys.modules.get(getattr(definition, "__module__", None) or "__main__")
-    file = getattr(module, "__file__", None) or ""
-    if module and module.__name__ != "__main__" and file.endswith(".py"):
-        if not _is_importable(module.__name__, file):
-            cloudpickle.register_pickle_by_value(module)
-
-
-@functools.cache
-def _is_importable(name: str, file: str) -> bool:
-    spec, parts = None, name.split(".")
-    for depth in range(1, len(parts) + 1):
-        path = list(spec.submodule_search_locations or ()) if spec else None
-        specs = (finder.find_spec(".".join(parts[:depth]), path) for finder in sys.meta_path)
-        spec = next(filter(None, specs), None)
-        if spec is None:
-            return False
-    return not (spec and spec.has_location) or os.path.realpath(file) == os.path.realpath(
-        str(spec.origin)
     )

@@ -83,7 +83,7 @@ def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 def select(shape: Shape, key: object) -> tuple[int, Shape]:
     """The first element and the shape of `array[key]`, unless that has gaps."""
-    keys = list(key) if isinstance(key, tuple) else [key]
+    keys: list[Any] = list(key) if isinstance(key, tuple) else [key]
     spare = len(shape) - sum(part is not None and part is not ... for part in keys)
     ellipses = [position for position, part in enumerate(keys) if part is ...]
     if spare < 0 or len(ellipses) > 1:
@@ -102,7 +102,7 @@ def select(shape: Shape, key: object) -> tuple[int, Shape]:
             chosen = range(length)[part]
             first += chosen.start * stride
             kept.append((len(chosen), chosen.step * stride))
-        elif isinstance(part, bool) or not hasattr(part, "__index__") or getattr(part, "ndim", 0):
+        elif not _is_index(part):
             raise _needs_a_copy(key, shape)
         elif -length <= operator.index(part) < length:
             first += operator.index(part) % length * stride
@@ -116,6 +116,12 @@ def select(shape: Shape, key: object) -> tuple[int, Shape]:
         if length > 1 and stride != math.prod(lengths[axis + 1 :]):
             raise _needs_a_copy(key, shape)
     return first, lengths
+
+
+def _is_index(part: object) -> bool:
+    """Booleans and arrays select by other rules."""
+    dimensions: int = getattr(part, "ndim", 0)
+    return hasattr(part, "__index__") and not isinstance(part, bool) and not dimensions
 
 
 def _needs_a_copy(key: object, shape: Shape) -> Error:

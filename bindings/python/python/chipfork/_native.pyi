@@ -1,10 +1,10 @@
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
 from ._errors import Error
 
-_Place = tuple[bool, int]
-_Use = tuple[Buffer, int]
+_Place: TypeAlias = tuple[bool, int]
+_Use: TypeAlias = tuple[Buffer, int]
 
 class Exporter:
     def __buffer__(self, flags: int, /) -> memoryview: ...

@@ -7,12 +7,12 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _native, _objects
 from ._buffer import Buffer, Written, access_of
 from ._errors import Error, error, invalid
-from ._functions import send_by_value_unless_importable
+from ._pickling import send_by_value_unless_importable
 from ._task import GroupTask
 from ._wire import PerRank, pack_ranks
 
@@ -22,6 +22,13 @@ if TYPE_CHECKING:
 _keys = itertools.count()
 
 
+class Binding(NamedTuple):
+    buffer: _native.Buffer
+    access: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
 class Footprint:
     """What one object holds in its workers. It outlives the object's handles, to be cleared."""
 
@@ -29,8 +36,8 @@ class Footprint:
         self.key = next(_keys)
         self.alone = [runtime.group([chip]) for chip in chips]
         self.states: list[_native.State] = []
-        self.bindings: dict[tuple[int, str], tuple[_native.Buffer, int, object, str]] = {}
-        """By rank and attribute: the buffer, its access, shape and dtype."""
+        self.bindings: dict[tuple[int, str], Binding] = {}
+        """By rank and attribute."""
         self._drop = drop
 
     def unbind_all(self) -> None:
@@ -78,6 +85,8 @@ class Residence:
         self.states()
         self.session.do_chores()
         footprint = self.footprint
+        # A rank that is ready at first may yet be restarted with the one that this waits for.
+        self._group.states()
         states = self._group.states()
         footprint.unbind_all()
         footprint.states = states
@@ -85,7 +94,7 @@ class Residence:
         GroupTask(self.session, self._group.submit(kernel, self._recipe, states)).result()
         for (rank, attribute), binding in list(footprint.bindings.items()):
             try:
-                self.bind(rank, attribute, *binding)
+                self.bind(rank, attribute, binding)
             except Error as refusal:
                 if refusal.code != "BACKING_LOST":
                     raise
@@ -93,19 +102,17 @@ class Residence:
                 message = f"{self.name}.{attribute} is not bound again: {refusal}"
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
 
-    def bind(
-        self, rank: int, attribute: str, buffer: _native.Buffer, access: int, *layout: Any
-    ) -> None:
+    def bind(self, rank: int, attribute: str, binding: Binding) -> None:
         footprint, state = self.footprint, self.states()[rank]
         name = _objects.binding_name(footprint.key, attribute)
-        state.bind(name, (buffer, access))
+        state.bind(name, (binding.buffer, binding.access))
         try:
-            self._run(rank, _objects.bind, attribute, *layout)
+            self._run(rank, _objects.bind, attribute, binding.shape, binding.dtype)
         except BaseException:
             with contextlib.suppress(Error):
                 state.unbind(name)
             raise
-        footprint.bindings[rank, attribute] = buffer, access, *layout
+        footprint.bindings[rank, attribute] = binding
 
     def unbind(self, rank: int, attribute: str) -> None:
         footprint, state = self.footprint, self.states()[rank]
@@ -176,9 +183,8 @@ class Remote:
         if len(given) != len(self._ranks):
             raise invalid(f"there are {len(self._ranks)} ranks, but {len(given)} buffers")
         for rank, (each, access) in zip(self._ranks, list(map(access_of, given)), strict=True):
-            self._residence.bind(
-                rank, attribute, each._native, access, each._shape, each._dtype_name
-            )
+            binding = Binding(each._native, access, each._shape, each._dtype_name)
+            self._residence.bind(rank, attribute, binding)
 
     def unbind(self, attribute: str) -> None:
         """Ends a binding, and sets the attribute to `None`."""

@@ -9,15 +9,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
-import cloudpickle
-
 from . import _layout, _native, _supervisor
 from ._buffer import Buffer, copy_ends
 from ._context import Context
 from ._errors import Error, error, invalid
-from ._functions import send_by_value_unless_importable
 from ._group import Group
 from ._layout import ShapeLike, count
+from ._pickling import pickle_definition
 from ._session import Session
 from ._stream import Chip, DeviceKernel, Signal, Worker
 from ._task import wait_in_slices
@@ -198,8 +196,7 @@ def _pickled_hook(init: Callable[[Context], object] | None) -> bytes:
         return b""
     if not callable(init):
         raise invalid(f"`init` must be a function, not a {type(init).__name__}")
-    send_by_value_unless_importable(init)
-    return bytes(cloudpickle.dumps(init))
+    return pickle_definition(init)
 
 
 def _variables(place: tuple[bool, int] | None, variables: Environment) -> list[tuple[Any, ...]]:

@@ -71,7 +71,7 @@ def run(serial: int, payload: bytes) -> bytes:
     finally:
         # An array that the kernel kept must not write what is by then another task's.
         while lent:
-            lent.pop().setflags(False)
+            lent.pop().setflags(write=False)
         _flush()
 
 

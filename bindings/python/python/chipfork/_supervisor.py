@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 
 from . import _native
 from ._errors import Error
-from ._functions import search_path
+from ._pickling import search_path
 
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[4:]; from chipfork._supervisor import main; main()"
 _DEVICE_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/accel/")

@@ -16,6 +16,7 @@ import cloudpickle
 from . import _context
 from ._buffer import READ, Buffer, Window, Written, access_of
 from ._errors import invalid
+from ._pickling import Pickler
 
 if TYPE_CHECKING:
     from . import _native
@@ -28,7 +29,7 @@ _PLAIN = frozenset([type(None), bool, int, float, str, bytes])
 
 
 class PerRank:
-    def __init__(self, values: Iterable[object]) -> None:
+    def __init__(self, values: Iterable[Any]) -> None:
         self.values = list(values)
 
 
@@ -37,7 +38,7 @@ def per_rank(values: Iterable[object]) -> Any:
     return PerRank(values)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(Pickler):
     """Notes each buffer, wherever it is nested, and leaves the way to find it in the worker."""
 
     def __init__(self, file: io.BytesIO, uses: list[Use], spread: list[PerRank] | None) -> None:
@@ -119,5 +120,5 @@ def pack_ranks(args: tuple[Any, ...], kwargs: dict[str, Any], ranks: int) -> lis
     return packets
 
 
-def pack_result(value: object) -> bytes:
+def pack_result(value: Any) -> bytes:
     return marshal.dumps(value, 2) if type(value) in _PLAIN else cloudpickle.dumps(value)

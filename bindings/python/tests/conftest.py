@@ -1,0 +1,16 @@
+import pytest
+
+import chipfork
+
+
+@pytest.fixture(scope="session")
+def shared_runtime():
+    with chipfork.Runtime(hosts=1, chips=2, preload=["numpy", "pytest"]) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def rt(shared_runtime):
+    """A runtime for tests that leave no failure unseen. Its workers may be replacements."""
+    yield shared_runtime
+    shared_runtime.sync(timeout=60)

@@ -1,0 +1,104 @@
+"""Device kernels on OpenCL, and device arrays on a fake CUDA driver."""
+
+import ctypes
+import os
+import struct
+
+import numpy as np
+import pytest
+
+import chipfork
+from chipfork import inout, out
+from rig import DEADLINE, failure, refused, value
+
+SCALE = "kernel void scale(global float *x, float a) { x[get_global_id(0)] *= a * FACTOR; }"
+
+
+@pytest.fixture
+def fake_driver():
+    if "CHIPFORK_FAKE_DRIVER" not in os.environ:
+        pytest.skip("CHIPFORK_FAKE_DRIVER does not name libchipfork_fake_driver.so")
+    return os.environ["CHIPFORK_FAKE_DRIVER"]
+
+
+@pytest.fixture
+def gpus(fake_driver):
+    env = {"CHIPFORK_CUDA_LIBRARY": fake_driver, "CUDA_VISIBLE_DEVICES": "0,1"}
+    with chipfork.Runtime(chips=2, backend="cuda", env=env) as rt:
+        yield rt
+
+
+def read_capsule(capsule):
+    """A versioned capsule's flags, device, dtype and shape; and its address."""
+    pointer = ctypes.pythonapi.PyCapsule_GetPointer
+    pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+    fields = struct.unpack(
+        "24xQQiiiBBHQQQ", ctypes.string_at(pointer(capsule, b"dltensor_versioned"), 80)
+    )
+    flags, data, kind, index, ndim, code, bits, _, shape, _, offset = fields
+    lengths = struct.unpack(f"{ndim}q", ctypes.string_at(shape, 8 * ndim))
+    return (flags, (kind, index), (code, bits), lengths), data + offset
+
+
+def test_a_kernel_gets_device_arrays_by_dlpack(gpus, fake_driver):
+    def set_words(target, source, host):
+        assert isinstance(host, np.ndarray) and target.__dlpack_device__() == (2, 1)
+        (written, address), (read, _) = (
+            read_capsule(array.__dlpack__(max_version=(1, 0))) for array in (target, source)
+        )
+        arguments = address, 7, target.shape[0], chipfork.context().native_stream
+        assert ctypes.CDLL(fake_driver).cuMemsetD32Async(*map(ctypes.c_uint64, arguments)) == 0
+        return written, read
+
+    chip = gpus.chips[1]
+    words, window = chip.device_malloc((2, 2), "uint32"), chip.vmm_window((3, 1), "float16")
+    seen = value(chip, set_words, out(words[1]), window, gpus.fork_shm(1, "int8"))
+    assert seen == ((0, (2, 1), (1, 32), (2,)), (1, (2, 1), (2, 16), (3, 1)))
+    assert words.to_numpy().tolist() == [[0, 0], [7, 7]]
+    assert failure(chip.submit(np.sum, words)).code == "NOT_SUPPORTED"
+
+
+def test_only_the_chips_own_memory_can_be_offered(gpus):
+    chip, words = gpus.chips[0], gpus.chips[0].device_malloc(2, "int32")
+    words.upload([4, 5])
+    assert value(chip, chipfork.offer, words[1:]).to_numpy().tolist() == [5]
+    refusal = failure(chip.submit(chipfork.offer, np.ones(1)))
+    assert refusal.code == "UNSUPPORTED_ENDPOINT_RELATION"
+
+
+def test_a_module_is_launched_with_its_grid_and_values(gpus):
+    chip, echo = gpus.chips[0], gpus.device_kernel(b"fake module\necho\n", "echo")
+    words = chip.device_malloc(30, "uint32")
+    values = np.uint8(1), np.uint64(2), np.uint16(3), bytes(range(12))
+    chip.launch(echo, out(words), *values, blocks=(2, 3), threads=4, shared_bytes=8)
+    assert words.to_numpy().tolist() == [2, 3, 1, 4, 1, 1, 8, 1, 2, *[0] * 7, 3, 0, *range(12)]
+    with refused("INVALID_ARGUMENT", "np.int32"):
+        chip.launch(echo, 1, blocks=1, threads=1)
+
+
+def test_a_preload_that_initialises_the_driver_is_named(fake_driver, tmp_path, monkeypatch):
+    (tmp_path / "libcuda.so.1").symlink_to(fake_driver)
+    (tmp_path / "loads.py").write_text("import ctypes\ndriver = ctypes.CDLL('libcuda.so.1')")
+    (tmp_path / "initialises.py").write_text("import loads\nloads.driver.cuInit(0)")
+    monkeypatch.syspath_prepend(tmp_path)
+    env = {"LD_LIBRARY_PATH": str(tmp_path), "FAKE_DRIVER_LOG": str(tmp_path / "log")}
+    with refused("START_FAILED", "'initialises' initialised the CUDA driver"):
+        chipfork.Runtime(hosts=1, preload=["loads", "initialises"], env=env)
+
+
+def test_source_is_compiled_and_launched_on_opencl():
+    try:
+        chipfork.list_chips("opencl")
+    except chipfork.Error as absent:
+        pytest.skip(str(absent))
+    with chipfork.Runtime(chips=1, backend="opencl") as rt:
+        chip, x = rt.chips[0], rt.chips[0].device_malloc(4, "float32")
+        x.upload([1, 2, 3, 4])
+        scale = rt.device_kernel(SCALE, "scale", ["-DFACTOR=2"])
+        chip.launch(scale, inout(x), np.float32(1.5), blocks=2, threads=2).result(DEADLINE)
+        assert x.to_numpy().tolist() == [3, 6, 9, 12]
+        broken = chip.launch(
+            rt.device_kernel(SCALE, "scale"), x, np.float32(1), blocks=1, threads=1
+        )
+        assert failure(broken).code == "KERNEL_COMPILE_FAILED"
+        assert "FACTOR" in failure(broken).facts["log"]
