@@ -177,8 +177,8 @@ impl chipfork_options {
         match (self.init, is_named) {
             (None, false) => Ok(None),
             (Some(init), false) => Function::at(init as usize, supervisor).map(Some),
-            // SAFETY: the caller's promise.
             (None, true) => {
+                // SAFETY: the caller's promise.
                 unsafe { Function::named(self.init_library, self.init_symbol) }.map(Some)
             }
             (Some(_), true) => Err(Error::invalid("it is given both by address and by name")),

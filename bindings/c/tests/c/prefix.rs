@@ -4,24 +4,24 @@ use std::ffi::OsStr;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::mpsc::Sender;
 
 use tempfile::TempDir;
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+pub const WITH_CHIPFORK: &str = "$(pkg-config --cflags --libs chipfork)";
+const DEADLINE: &str = "120s";
 
 pub struct Prefix {
     directory: TempDir,
-    _deadline: Sender<()>,
 }
 
 /// Says that this test is skipped for want of `what`, which CI must have.
 pub fn skip(what: &str) {
     assert!(std::env::var_os("CI").is_none(), "CI must install {what}");
     let test = std::thread::current();
+    let name = test.name().unwrap_or("a test");
     // Not `eprintln!`, whose output the test runner would hide.
-    writeln!(std::io::stderr(), "skipped {}: install {what}", test.name().unwrap_or("a test"))
-        .unwrap();
+    let _ = writeln!(std::io::stderr(), "skipped {name}: install {what}");
 }
 
 /// A library that cargo has built beside this test.
@@ -38,7 +38,7 @@ impl Prefix {
             return None;
         }
         let directory = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let prefix = Self { directory, _deadline: crate::deadline::start() };
+        let prefix = Self { directory };
         let library = built_library("libchipfork_c.so");
         let arguments = [Path::new("--library"), &library, prefix.path()];
         prefix.run(Path::new(ROOT).join("install"), &arguments);
@@ -49,11 +49,11 @@ impl Prefix {
         self.directory.path()
     }
 
-    /// Runs `program` here, and returns its output. It must succeed.
+    /// Runs `program` here, and returns its output. It must succeed within the deadline.
     #[track_caller]
     pub fn run(&self, program: impl AsRef<OsStr>, arguments: &[impl AsRef<OsStr>]) -> String {
-        let mut command = Command::new(program);
-        command.args(arguments).current_dir(self.path());
+        let mut command = Command::new("timeout");
+        command.arg(DEADLINE).arg(program).args(arguments).current_dir(self.path());
         command.env("PKG_CONFIG_PATH", self.path().join("lib/pkgconfig"));
         let output = command.env("LD_LIBRARY_PATH", self.path().join("lib")).output().unwrap();
         let errors = String::from_utf8_lossy(&output.stderr);
@@ -80,5 +80,3 @@ impl Prefix {
         self.run(self.build(source, "program", WITH_CHIPFORK), arguments)
     }
 }
-
-pub const WITH_CHIPFORK: &str = "$(pkg-config --cflags --libs chipfork)";

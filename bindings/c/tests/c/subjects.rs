@@ -47,6 +47,16 @@ fn a_program_that_is_not_position_independent_runs_its_own_kernel() {
 }
 
 #[test]
+fn a_program_run_through_the_loader_is_told_to_run_directly() {
+    let Some(prefix) = Prefix::install() else { return };
+    prefix.build("examples/scale.c", "scale", WITH_CHIPFORK);
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let loader = maps.split_whitespace().find(|field| field.contains("/ld-")).unwrap();
+    let refusal = prefix.run("sh", &["-c", r#"! "$0" ./scale 2>&1"#, loader]);
+    assert!(refusal.starts_with("NOT_SUPPORTED") && refusal.contains("directly"), "{refusal}");
+}
+
+#[test]
 fn data_moves_between_all_backings() {
     passes("memory.c");
 }
