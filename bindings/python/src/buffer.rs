@@ -107,9 +107,8 @@ impl Buffer {
     fn download(&self, py: Python<'_>, array: PyBuffer<u8>) -> PyResult<()> {
         let (start, len) = extent(&array, true)?;
         // SAFETY: `array` holds these bytes in place, and the caller has just made it.
-        blocking(py, || {
-            self.bytes.download(unsafe { std::slice::from_raw_parts_mut(start as _, len) })
-        })
+        let destination = unsafe { std::slice::from_raw_parts_mut(start as _, len) };
+        blocking(py, || self.bytes.download(destination))
     }
 
     fn upload(&self, py: Python<'_>, array: PyBuffer<u8>) -> PyResult<()> {
