@@ -37,7 +37,9 @@ impl Prefix {
             skip(tool);
             return None;
         }
-        let directory = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        // Preferably not /tmp, which may forbid running programs.
+        let directory =
+            TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).or_else(|_| TempDir::new()).unwrap();
         let prefix = Self { directory };
         let library = built_library("libchipfork_c.so");
         let arguments = [Path::new("--library"), &library, prefix.path()];
