@@ -19,14 +19,12 @@ impl Group {
         op: ReduceOp,
     ) -> Result<GroupTask<()>> {
         check_reducible::<T>()?;
-        self.common_len("buffers", buffers)?;
+        // Asked once: all ranks must name the same ranges, and workers cannot check that here.
+        let buffers: SmallVec<[&Buffer<T>; 4]> = buffers.iter().map(AsRef::as_ref).collect();
+        self.common_len("buffers", &buffers)?;
         self.run(Collective::AllReduce(op), |rank| {
             let access = |owner| if owner == rank { Access::ReadWrite } else { Access::Read };
-            buffers
-                .iter()
-                .enumerate()
-                .map(|(owner, buffer)| buffer.as_ref().arg(access(owner)))
-                .collect()
+            buffers.iter().enumerate().map(|(owner, buffer)| buffer.arg(access(owner))).collect()
         })
     }
 

@@ -20,6 +20,8 @@
 //!
 //! Start at [`Runtime`]. Work is submitted to a [`Stream`] or a [`Group`], on [`Buffer`]s and
 //! [`Window`]s. Every failure is an [`Error`] with a [`Code`].
+//!
+//! Whatever this documentation does not show is not public API, even where the compiler allows it.
 
 pub mod backend;
 mod builder;
@@ -51,7 +53,7 @@ mod worker;
 pub use builder::Builder;
 pub use bytemuck::{self, Pod};
 pub use chipfork_worker::backend::{Capabilities, Cpu, Grid, Program};
-pub use chipfork_worker::context::{Context, WorkerInfo};
+pub use chipfork_worker::context::{Context, KeptMapping, WorkerInfo};
 pub use chipfork_worker::protocol::{ChipInfo, MemoryInfo, Offer, ReduceOp, WorkerStatus};
 pub use chipfork_worker::{
     Access, Arg, Backing, BufferId, Code, ElementType, Error, Facts, Grant, Result, WorkerId,

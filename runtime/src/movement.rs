@@ -122,7 +122,7 @@ impl Stream {
     }
 
     /// Fills `destination` from a file. The task's value is the bytes read, which are fewer at the
-    /// end of the file; the rest of the buffer then keeps what it held.
+    /// end of the file; the rest of the buffer then keeps what it held, and counts as valid too.
     ///
     /// Tasks are ordered by their buffers, not their files: use one stream for one file range.
     pub fn read_file<T: Pod>(

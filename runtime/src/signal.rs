@@ -6,9 +6,9 @@ use std::time::Duration;
 use chipfork_shm::wait_until;
 use chipfork_worker::protocol::{Op, SignalCell};
 
-use crate::engine::{Core, Job, SignalLease, after};
+use crate::engine::{Core, Job, SignalLease, after, has_passed};
 use crate::kernel::foreign;
-use crate::{Code, Error, Result, Runtime, Stream, Task};
+use crate::{Code, Error, Result, Runtime, Stream, Task, interrupt};
 
 /// A 64-bit word that streams and the application write and wait for. It takes no part in
 /// inferred order.
@@ -44,20 +44,32 @@ impl Signal {
     /// Waits until its value is `value` or more, and returns that.
     ///
     /// # Errors
-    /// `DEADLINE_EXCEEDED` after `timeout`.
+    /// `DEADLINE_EXCEEDED` after `timeout`; `CLOSED` or `WORKER_DIED` if the runtime ends first.
     pub fn wait_timeout(&self, value: u64, timeout: Duration) -> Result<u64> {
-        let (cell, mut seen) = (self.cell()?, 0);
-        let reached = wait_until(cell.bell, value, after(timeout), || {
+        /// Nobody rings a signal's bell when the runtime ends.
+        const LOOK_UP_EVERY: Duration = Duration::from_millis(50);
+        let (cell, deadline, mut seen) = (self.cell()?, after(timeout), 0);
+        let mut reached = || {
             seen = cell.get();
             seen >= value
-        });
-        if reached {
-            return Ok(seen);
+        };
+        while !wait_until(
+            cell.bell,
+            value,
+            after(LOOK_UP_EVERY).into_iter().chain(deadline).min(),
+            &mut reached,
+        ) {
+            if has_passed(deadline) {
+                let message = format!(
+                    "the signal is {}, and did not reach {value} within {timeout:?}",
+                    cell.get()
+                );
+                return Err(Error::new(Code::DeadlineExceeded, message));
+            }
+            self.core.lock()?.check_open()?;
+            interrupt::poll()?;
         }
-        Err(Error::new(
-            Code::DeadlineExceeded,
-            format!("the signal is {seen}, and did not reach {value} within {timeout:?}"),
-        ))
+        Ok(seen)
     }
 
     /// Its number in `core`, unless it is another runtime's.
@@ -75,6 +87,7 @@ impl Stream {
     }
 
     /// Writes `value` to `signal`, once the stream's earlier tasks have ended, well or not.
+    /// It is written even if the worker dies first, so that nobody waits for ever.
     pub fn write_value(&self, signal: &Signal, value: u64) -> Result<Task<()>> {
         self.push_signal(Op::WriteValue, signal, value)
     }

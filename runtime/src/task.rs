@@ -47,7 +47,7 @@ impl<R> Task<R> {
     }
 
     /// As [`Self::wait`], but gives `DEADLINE_EXCEEDED` after `timeout`. The task then goes on, and
-    /// can be waited for again; [`Self::is_finished`] tells this from a missed deadline.
+    /// can be waited for again. Unlike a task's own errors, that one has no [`task`](crate::Facts::task).
     pub fn wait_timeout(&self, timeout: Duration) -> Result<R> {
         (self.decode)(&self.receipt.wait_until(after(timeout))?)
     }

@@ -23,6 +23,12 @@ impl Barriers {
         self.broken.take()
     }
 
+    pub(crate) fn is_broken(&self) -> bool {
+        let error = self.broken.take();
+        self.broken.set(error.clone());
+        error.is_some()
+    }
+
     pub(crate) fn enter(&self, task: &Running<'_>) -> Result<()> {
         let result = self.broken.take().map_or_else(|| self.meet(task), Err);
         self.broken.set(result.clone().err());

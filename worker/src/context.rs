@@ -35,6 +35,13 @@ pub struct WorkerInfo {
     pub incarnation: u32,
 }
 
+/// From [`Context::keep_mapped`]. Any thread can drop it.
+#[derive(Debug)]
+#[must_use = "the buffer stays mapped only while this lives"]
+pub struct KeptMapping {
+    _keeper: Option<std::sync::Arc<()>>,
+}
+
 /// How an argument has been handed out during this call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Loan {
@@ -200,8 +207,8 @@ impl<'a> Context<'a> {
     /// it is freed: for a language whose references can outlive a call. It orders nothing.
     ///
     /// The memory is then given back with the worker's next allocation or free.
-    pub fn keep_mapped(&self, buffer: BufferId) -> Result<impl Send + Sync + use<>> {
-        Ok(self.task.worker.registry()?.keep(buffer))
+    pub fn keep_mapped(&self, buffer: BufferId) -> Result<KeptMapping> {
+        Ok(KeptMapping { _keeper: self.task.worker.registry()?.keep(buffer) })
     }
 
     /// The driver's handle for this stream: a `CUstream`, `hipStream_t` or `cl_command_queue`. The

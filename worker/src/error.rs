@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Backing, BufferId, WorkerId};
 
+const MAX_QUOTED_BYTES: usize = 1024;
+
 /// A result whose error is chipfork's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -161,6 +163,50 @@ impl Error {
         }))
     }
 
+    /// `INVALID_ARGUMENT`.
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(Code::InvalidArgument, message)
+    }
+
+    /// `NOT_SUPPORTED`, with `feature` as its subject.
+    pub fn unsupported(feature: &str, message: impl Into<String>) -> Self {
+        Self::new(Code::NotSupported, message).with(|facts| facts.subject = Some(feature.into()))
+    }
+
+    /// `OUT_OF_MEMORY`, with both numbers in bytes.
+    pub fn out_of_memory(pool: &str, requested: u64, available: u64, fix: &str) -> Self {
+        let message = format!(
+            "cannot allocate {requested} bytes from {pool}: {available} are available; {fix}"
+        );
+        Self::new(Code::OutOfMemory, message).amounts(pool, requested, available)
+    }
+
+    /// A failed system call, under the code that names its cause.
+    pub fn system(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        let error = match Errno::from_io_error(&cause) {
+            Some(Errno::MFILE | Errno::NFILE) => Self::out_of_descriptors(action),
+            Some(Errno::NOMEM) => Self::new(
+                Code::OutOfMemory,
+                format!("cannot {action}: {cause}; see `ulimit -v` and `vm.max_map_count`"),
+            ),
+            None if cause.kind() == io::ErrorKind::FileTooLarge => {
+                Self::new(Code::LimitExceeded, format!("cannot {action}: {cause}"))
+                    .with(|facts| facts.subject = Some("file size".into()))
+            }
+            _ => Self::new(Code::Io, format!("cannot {action}: {cause}")),
+        };
+        error.with(|facts| facts.errno = cause.raw_os_error())
+    }
+
+    /// Puts `context` before the message.
+    #[must_use]
+    pub fn within(mut self, context: impl fmt::Display) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        details.message = format!("{context}: {}", details.message);
+        self
+    }
+
     /// Sets some facts.
     #[must_use]
     pub fn with(mut self, set: impl FnOnce(&mut Facts)) -> Self {
@@ -195,36 +241,17 @@ impl Error {
     /// `what` happened because of `failure`, or of the failure behind that.
     pub fn upstream(what: impl fmt::Display, failure: &Error) -> Self {
         let first = failure.cause().unwrap_or(failure);
-        let mut error =
-            Self::new(Code::UpstreamFailed, format!("{what}; the first cause: {first}"));
+        // Every dependant gets this text, and a failed assertion can print megabytes.
+        let quoted = &first.message()[..first.message().floor_char_boundary(MAX_QUOTED_BYTES)];
+        let cut = if quoted.len() < first.message().len() { "…" } else { "" };
+        let message = format!("{what}; the first cause: {}: {quoted}{cut}", first.code());
+        let mut error = Self::new(Code::UpstreamFailed, message);
         Arc::make_mut(&mut error.0).cause = Some(first.clone());
         error
     }
 
-    /// Puts `context` before the message.
-    pub fn within(mut self, context: impl fmt::Display) -> Self {
-        let details = Arc::make_mut(&mut self.0);
-        details.message = format!("{context}: {}", details.message);
-        self
-    }
-
-    pub fn invalid(message: impl Into<String>) -> Self {
-        Self::new(Code::InvalidArgument, message)
-    }
-
-    pub fn unsupported(feature: &str, message: impl Into<String>) -> Self {
-        Self::new(Code::NotSupported, message).with(|facts| facts.subject = Some(feature.into()))
-    }
-
     pub fn malformed(what: impl fmt::Display) -> Self {
         Self::new(Code::DispatchFailed, format!("malformed {what}"))
-    }
-
-    pub fn out_of_memory(pool: &str, requested: u64, available: u64, fix: &str) -> Self {
-        let message = format!(
-            "cannot allocate {requested} bytes from {pool}: {available} are available; {fix}"
-        );
-        Self::new(Code::OutOfMemory, message).amounts(pool, requested, available)
     }
 
     pub fn limit(limit: &str, requested: u64, available: u64) -> Self {
@@ -245,24 +272,6 @@ impl Error {
         );
         Self::new(Code::LimitExceeded, message)
             .with(|facts| facts.subject = Some("file descriptors".into()))
-    }
-
-    /// A failed system call, under the code that names its cause.
-    pub fn system(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
-        let cause = cause.into();
-        let error = match Errno::from_io_error(&cause) {
-            Some(Errno::MFILE | Errno::NFILE) => Self::out_of_descriptors(action),
-            Some(Errno::NOMEM) => Self::new(
-                Code::OutOfMemory,
-                format!("cannot {action}: {cause}; see `ulimit -v` and `vm.max_map_count`"),
-            ),
-            None if cause.kind() == io::ErrorKind::FileTooLarge => {
-                Self::new(Code::LimitExceeded, format!("cannot {action}: {cause}"))
-                    .with(|facts| facts.subject = Some("file size".into()))
-            }
-            _ => Self::new(Code::Io, format!("cannot {action}: {cause}")),
-        };
-        error.with(|facts| facts.errno = cause.raw_os_error())
     }
 }
 

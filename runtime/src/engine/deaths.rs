@@ -1,6 +1,6 @@
 //! Settling what a dead worker leaves, and admitting its replacement.
 
-use chipfork_worker::protocol::{ChipInfo, Lane, Status, TaskId, WorkerRow, WorkerStatus};
+use chipfork_worker::protocol::{ChipInfo, Lane, Op, Status, TaskId, WorkerRow, WorkerStatus};
 use chipfork_worker::{Code, Error};
 
 use super::Scheduler;
@@ -43,7 +43,17 @@ impl Scheduler {
                 hands_over,
             ));
         }
+        let is_write = |(_, task): &&(bool, TaskId)| self.pending(*task).op == Op::WriteValue;
+        let unwritten: Vec<_> = doomed
+            .iter()
+            .filter(is_write)
+            .filter_map(|(_, task)| self.pending(*task).signal().cloned())
+            .collect();
         self.deliver_verdicts(doomed);
+        // Whoever waits for these would wait for ever. Readers of the dead tasks' data are withdrawn by now.
+        for (signal, value) in unwritten {
+            self.plane.signal(*signal).inspect(|signal| signal.set(value));
+        }
         for death in deaths {
             let (worker, error) = (self.plane.layout.worker_id(death.worker), death.error.clone());
             if let Some(why) = &death.final_because {

@@ -1,9 +1,9 @@
-//! The application's own access to host memory, ordered with tasks.
+//! The application's own access to buffers, ordered with tasks.
 
 use std::ops::Range;
 use std::time::Instant;
 
-use chipfork_worker::{Access, Arg, Code, Endpoint, Error, Result};
+use chipfork_worker::{Arg, Code, Endpoint, Error, Result};
 
 use super::tracker::Conflicts;
 use super::{Allocation, Locked, Scheduler, has_passed, timed_out};
@@ -72,7 +72,7 @@ impl Scheduler {
     /// Later readers take `arg`'s bytes as they are. Its buffer has a handle.
     pub(crate) fn mark_valid(&mut self, arg: &Arg) {
         let buffer = self.buffers.at(arg.buffer.slot);
-        buffer.tracked_range(arg).inspect(|range| buffer.tracker.validate(range));
+        buffer.tracked_range(arg).inspect(|range| buffer.tracker.validate(range, &self.retired));
     }
 }
 
@@ -108,7 +108,8 @@ impl Locked<'_> {
     }
 }
 
-/// While this lives, no task and no other hold conflicts with a range of host memory.
+/// While this lives, no task and no other hold conflicts with a range. The holder's own copies, on
+/// service streams, are let through.
 pub(crate) struct Hold<'a> {
     allocation: &'a Allocation,
     arg: Arg,
@@ -116,13 +117,30 @@ pub(crate) struct Hold<'a> {
 }
 
 impl<'a> Hold<'a> {
-    pub(crate) fn take(allocation: &'a Allocation, arg: Arg, kind: HoldKind) -> Result<Self> {
+    /// For a range that `endpoint` must reach, once the tasks that conflict with it have ended.
+    pub(crate) fn take(
+        allocation: &'a Allocation,
+        endpoint: Endpoint,
+        arg: Arg,
+        kind: HoldKind,
+    ) -> Result<Self> {
         let mut locked = allocation.core.lock()?;
-        locked.check(Endpoint::Application, &arg)?;
+        locked.check(endpoint, &arg)?;
         // A transfer's rivals wait for it, and the tasks that it waits for may be waiting for them.
         if kind == HoldKind::Transfer {
             locked = locked.await_conflicts(&arg, None)?;
         }
+        let (hold, locked) = Self::place(allocation, locked, arg, kind)?;
+        locked.await_conflicts(&arg, None).map(drop).map(|()| hold)
+    }
+
+    /// Keeps new rivals away, whatever tasks there are already. Unlock before dropping it.
+    pub(super) fn place(
+        allocation: &'a Allocation,
+        mut locked: Locked<'a>,
+        arg: Arg,
+        kind: HoldKind,
+    ) -> Result<(Self, Locked<'a>)> {
         if arg.len > 0 {
             while !locked.buffers.at(arg.buffer.slot).holds.admit(&arg)? {
                 locked = locked.pause(None, None)?;
@@ -131,13 +149,7 @@ impl<'a> Hold<'a> {
                 Held { bytes: arg.bytes(), writes: arg.access.writes(), kind, is_awaited: false };
             locked.buffers.at(arg.buffer.slot).holds.0.push(held);
         }
-        let hold = Self { allocation, arg, kind };
-        let mut locked = locked.await_conflicts(&arg, None)?;
-        if arg.access == Access::Write {
-            locked.mark_valid(&arg);
-        }
-        drop(locked);
-        Ok(hold)
+        Ok((Self { allocation, arg, kind }, locked))
     }
 
     /// The first byte.

@@ -65,7 +65,7 @@ pub(crate) fn after(timeout: Duration) -> Option<Instant> {
 }
 
 #[inline]
-fn has_passed(deadline: Option<Instant>) -> bool {
+pub(crate) fn has_passed(deadline: Option<Instant>) -> bool {
     deadline.is_some_and(|deadline| deadline <= Instant::now())
 }
 
@@ -148,7 +148,17 @@ impl Drop for Woken {
     #[inline]
     fn drop(&mut self) {
         if !self.0.is_empty() {
-            self.0.drain(..).for_each(Waker::wake);
+            self.wake();
+        }
+    }
+}
+
+impl Woken {
+    /// A waker whose executor is gone may panic, and must not take the monitor or a bystander with it.
+    #[cold]
+    fn wake(&mut self) {
+        for waker in self.0.drain(..) {
+            let _ = std::panic::catch_unwind(|| waker.wake());
         }
     }
 }

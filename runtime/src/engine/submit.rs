@@ -229,6 +229,7 @@ impl Scheduler {
         }
         let (endpoint, checks) =
             (Endpoint::Worker(self.plane.worker_of(job.stream)), self.settings.check_on_submit);
+        let is_service = self.plane.streams[job.stream].lane == Lane::Service;
         scratch.conflicts.clear();
         for (position, arg) in scratch.args[..scratch.own].iter().enumerate() {
             let at_position = |error| at_argument(error, position);
@@ -237,7 +238,7 @@ impl Scheduler {
             }
             let Some(buffer) = self.buffers.get(arg.buffer) else { continue };
             let Some(range) = buffer.tracked_range(arg) else { continue };
-            if !buffer.holds.admit(arg).map_err(at_position)? {
+            if !is_service && !buffer.holds.admit(arg).map_err(at_position)? {
                 return Ok(false);
             }
             buffer.tracker.find(&range, arg.access, &self.retired, &mut scratch.conflicts);

@@ -168,6 +168,11 @@ impl Tracker {
                 (segment.producer, segment.invalid) = (Some(task), None);
             }
         });
+        self.merge_if_due(retired);
+    }
+
+    #[inline]
+    fn merge_if_due(&mut self, retired: &[u64]) {
         if self.debt > MIN_DEBT.max(2 * self.merged) {
             self.merge(retired);
         }
@@ -183,8 +188,9 @@ impl Tracker {
     }
 
     /// Later readers take `range` as it is, whatever becomes of earlier tasks.
-    pub(super) fn validate(&mut self, range: &Range<u64>) {
+    pub(super) fn validate(&mut self, range: &Range<u64>, retired: &[u64]) {
         self.each_within(range, |segment| (segment.producer, segment.invalid) = (None, None));
+        self.merge_if_due(retired);
     }
 
     /// Forgets retired tasks, and joins neighbours that are then alike.

@@ -5,12 +5,14 @@ use std::time::Instant;
 
 use chipfork_worker::context::stale_state;
 use chipfork_worker::protocol::{ChipInfo, Lane, MAX_ARGS, WorkerRow, WorkerStatus, binding_key};
-use chipfork_worker::{Arg, BufferId, Code, Endpoint, Error, Grant, Result, WorkerId};
+use chipfork_worker::{
+    Access, Arg, BufferId, Code, ElementType, Endpoint, Error, Grant, Result, WorkerId,
+};
 use crossbeam::channel::Receiver;
 
 use super::failure::Failure;
 use super::scheduler::Phase;
-use super::{Locked, Memory, Scheduler, has_passed, timed_out};
+use super::{Allocation, Hold, HoldKind, Locked, Memory, Scheduler, has_passed, timed_out};
 use crate::Event;
 use crate::supervisor::control::Order;
 
@@ -166,38 +168,44 @@ impl Locked<'_> {
         }
     }
 
-    /// Changes what chip `peer` may do with a window, once its earlier tasks on that have ended.
-    pub(crate) fn set_grant(
-        mut self,
-        window: BufferId,
-        peer: usize,
-        grant: Option<Grant>,
-    ) -> Result<()> {
-        let worker = self.plane.layout.worker_number(WorkerId::Chip(peer));
-        loop {
-            self.check_open()?;
-            let is_denied = |arg: &Arg| {
-                arg.buffer == window
-                    && (grant.is_none() || arg.access.writes() && grant == Some(Grant::Read))
-            };
-            if self.workers[worker].bound.iter().any(is_denied) {
-                let message = format!(
-                    "{window} is bound to the state of chip {peer}, which needs its grant; unbind it first"
-                );
-                return Err(
-                    Error::new(Code::BufferBusy, message).with(|facts| facts.buffer = Some(window))
-                );
-            }
-            let mut uses = self.last_uses(window);
-            uses.retain(|task| {
-                self.plane.streams[task.stream()].worker == worker && !self.is_retired(*task)
-            });
-            if uses.is_empty() {
-                break;
-            }
-            self = self.await_retired(uses, None)?;
+    /// Waits for a worker's tasks so far on a buffer. Returns whether there were any.
+    fn await_uses(mut self, buffer: BufferId, worker: usize) -> Result<(Self, bool)> {
+        let mut uses = self.last_uses(buffer);
+        uses.retain(|task| {
+            self.plane.streams[task.stream()].worker == worker && !self.is_retired(*task)
+        });
+        let any = !uses.is_empty();
+        Ok((self.await_retired(uses, None)?, any))
+    }
+}
+
+impl Allocation {
+    /// Changes what chip `peer` may do with this window, once its earlier tasks on it have ended.
+    pub(crate) fn set_grant(&self, peer: usize, grant: Option<Grant>) -> Result<()> {
+        let (window, worker) =
+            (self.id, self.core.plane.layout.worker_number(WorkerId::Chip(peer)));
+        let (locked, _) = self.core.lock()?.await_uses(window, worker)?;
+        // Another thread may have submitted more meanwhile, and could go on for ever.
+        let whole = Arg::new(window, 0, u64::MAX, ElementType::U8, Access::Write);
+        let (_hold, mut locked) = Hold::place(self, locked, whole, HoldKind::Transfer)?;
+        let mut is_in_use = true;
+        while is_in_use {
+            (locked, is_in_use) = locked.await_uses(window, worker)?;
         }
-        self.update(window, worker, |entry| entry.set_grant(peer, grant));
+        locked.check_open()?;
+        let is_denied = |arg: &Arg| {
+            arg.buffer == window
+                && (grant.is_none() || arg.access.writes() && grant == Some(Grant::Read))
+        };
+        if locked.workers[worker].bound.iter().any(is_denied) {
+            let message = format!(
+                "{window} is bound to the state of chip {peer}, which needs its grant; unbind it first"
+            );
+            return Err(
+                Error::new(Code::BufferBusy, message).with(|facts| facts.buffer = Some(window))
+            );
+        }
+        locked.update(window, worker, |entry| entry.set_grant(peer, grant));
         Ok(())
     }
 }

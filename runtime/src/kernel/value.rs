@@ -7,6 +7,7 @@ use std::fmt::Display;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::param::kinds::Sealed;
 use crate::{Code, Error, Result};
 
 /// A serde type that a kernel can take or return. For one of your own, write
@@ -44,11 +45,15 @@ pub trait Outcome {
     type Value: Serialize + DeserializeOwned;
 
     #[doc(hidden)]
+    const SEALED: Sealed;
+
+    #[doc(hidden)]
     fn into_result(self) -> Result<Self::Value>;
 }
 
 impl<T: Value> Outcome for T {
     type Value = T;
+    const SEALED: Sealed = Sealed;
 
     #[inline]
     fn into_result(self) -> Result<T> {
@@ -58,6 +63,7 @@ impl<T: Value> Outcome for T {
 
 impl<T: Serialize + DeserializeOwned, E: Display + 'static> Outcome for Result<T, E> {
     type Value = T;
+    const SEALED: Sealed = Sealed;
 
     #[inline]
     fn into_result(self) -> Result<T> {

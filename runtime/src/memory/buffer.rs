@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use chipfork_worker::protocol::BufferEntry;
 use chipfork_worker::rules::can_see_as;
+use chipfork_worker::{Endpoint, WorkerId};
 
 use crate::engine::{Allocation, after};
 use crate::{Access, Arg, Backing, BufferId, Code, ElementType, Error, Pod, Result};
@@ -176,9 +177,18 @@ impl<T: Pod> Buffer<T> {
     /// Waits for the earlier tasks that `access` to this range would wait for.
     ///
     /// # Errors
-    /// `DEADLINE_EXCEEDED` after `timeout`; `UPSTREAM_FAILED` if it reads what is invalid.
+    /// `DEADLINE_EXCEEDED` after `timeout`; `UPSTREAM_FAILED` if it reads what is invalid;
+    /// `BACKING_LOST` if the memory died with its worker.
     pub fn wait_timeout(&self, access: Access, timeout: Duration) -> Result<()> {
-        self.allocation.core.lock()?.await_conflicts(&self.arg(access), after(timeout)).map(drop)
+        let arg = self.arg(access);
+        let mut locked = self.allocation.core.lock()?;
+        locked.check(self.home(), &arg)?;
+        locked.await_conflicts(&arg, after(timeout))?.check(self.home(), &arg)
+    }
+
+    /// Who always reaches it.
+    pub(super) fn home(&self) -> Endpoint {
+        self.owner().map_or(Endpoint::Application, |chip| Endpoint::Worker(WorkerId::Chip(chip)))
     }
 
     pub(crate) fn check_len(&self, other: usize) -> Result<()> {

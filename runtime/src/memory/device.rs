@@ -8,8 +8,8 @@ use super::buffer::{bytes_of, entry_for};
 use crate::engine::Allocation;
 use crate::{Backing, Buffer, Chip, Code, Error, Grant, Offer, Pod, Result};
 
-/// No chip has addresses for a larger window.
-const MAX_WINDOW_BYTES: u64 = 1 << 46;
+/// A process rarely has a larger gap in its address space.
+const MAX_WINDOW_BYTES: u64 = 1 << 44;
 
 /// A `VMM_WINDOW`: one chip's memory that peers can be granted, and that outlives the chip's worker.
 ///
@@ -81,7 +81,7 @@ impl Chip {
     /// An empty window with addresses for `capacity` elements. It takes memory as it [grows](Window::grow).
     ///
     /// # Errors
-    /// `LIMIT_EXCEEDED` past 64 TiB.
+    /// `LIMIT_EXCEEDED` past 16 TiB.
     pub fn reserve_window<T: Pod>(
         &self,
         capacity: usize,
@@ -198,7 +198,7 @@ impl<T: Pod> Window<T> {
     /// `BUFFER_BUSY` if the window is bound to that chip's state, and needs the old grant.
     pub fn set_grant(&self, peer: usize, grant: Option<Grant>) -> Result<()> {
         self.owner.check_peer(peer)?;
-        self.owner.core.lock()?.set_grant(self.id(), peer, grant)
+        self.allocation.set_grant(peer, grant)
     }
 }
 

@@ -1,15 +1,17 @@
 //! Copies between the application's own memory and any backing, and between two chips.
 //!
 //! Device memory is staged through a bounded piece of the arena, on its owner's service stream.
+#![allow(unsafe_code)]
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
+use chipfork_worker::WorkerId;
 use chipfork_worker::protocol::Lane;
-use chipfork_worker::{Endpoint, WorkerId};
 
 use super::host::fork_shm;
-use crate::engine::Core;
+use crate::engine::{Core, Hold, HoldKind};
 use crate::{Access, Buffer, Code, Error, Pod, Result, Runtime, Stream};
 
 /// Small enough to stay in a cache between its two copies.
@@ -39,10 +41,11 @@ impl<T: Pod> Buffer<T> {
     /// which makes it valid again. It works on any backing.
     pub fn upload(&self, source: &[T]) -> Result<()> {
         self.check_len(source.len())?;
-        let Some(owner) = self.settled_owner(Access::Write)? else {
+        let Some(owner) = self.service_stream()? else {
             self.overwrite_briefly()?.copy_from_slice(source);
             return Ok(());
         };
+        let _hold = self.hold(Access::Write)?;
         self.stage(|range, staging| {
             staging.upload(&source[range.clone()])?;
             owner.copy(staging, &self.slice(range)?)?.wait()
@@ -50,10 +53,11 @@ impl<T: Pod> Buffer<T> {
     }
 
     fn download_with(&self, mut take: impl FnMut(Range<usize>, &[T])) -> Result<()> {
-        let Some(owner) = self.settled_owner(Access::Read)? else {
+        let Some(owner) = self.service_stream()? else {
             take(0..self.len, &self.read_briefly()?);
             return Ok(());
         };
+        let _hold = self.hold(Access::Read)?;
         self.stage(|range, staging| {
             owner.copy(&self.slice(range.clone())?, staging)?.wait()?;
             take(range, &staging.read_briefly()?);
@@ -61,16 +65,18 @@ impl<T: Pod> Buffer<T> {
         })
     }
 
-    /// For device memory: the owner's service stream, once `access` has nothing left to wait for.
-    /// Waiting here keeps that stream free for allocations.
-    fn settled_owner(&self, access: Access) -> Result<Option<Stream>> {
-        let (core, arg) = (&self.allocation.core, self.arg(access));
+    /// The owner's, for device memory.
+    fn service_stream(&self) -> Result<Option<Stream>> {
         let Some(owner) = self.owner().map(WorkerId::Chip) else { return Ok(None) };
-        let mut locked = core.lock()?;
-        locked.check_open()?;
-        locked.check(Endpoint::Worker(owner), &arg)?;
-        drop(locked.await_conflicts(&arg, None)?);
+        let core = &self.allocation.core;
+        core.lock()?.check_open()?;
         Ok(Some(Stream::new(core.clone(), core.plane.layout.worker_number(owner), Lane::Service)))
+    }
+
+    /// Makes a transfer in pieces one step in the order of tasks. Waiting for those here also keeps
+    /// the service stream free for allocations.
+    fn hold(&self, access: Access) -> Result<Hold<'_>> {
+        Hold::take(&self.allocation, self.home(), self.arg(access), HoldKind::Transfer)
     }
 
     /// Calls `step` for each piece of this range, with a staging buffer of that piece's length.
@@ -112,17 +118,31 @@ impl Runtime {
             &[source.arg(Access::Read), destination.arg(Access::Write)],
             2,
         )?;
-        match (source.settled_owner(Access::Read)?, destination.settled_owner(Access::Write)?) {
+        let (from, to) = (source.service_stream()?, destination.service_stream()?);
+        // No hold while waiting for tasks; and holds in one order, whichever way another thread copies.
+        let mut sides = [(source, Access::Read), (destination, Access::Write)];
+        sides
+            .iter()
+            .try_for_each(|(buffer, access)| buffer.wait_timeout(*access, Duration::MAX))?;
+        sides.sort_by_key(|(buffer, access)| (buffer.id().slot, buffer.arg(*access).offset));
+        let holds = [sides[0].0.hold(sides[0].1)?, sides[1].0.hold(sides[1].1)?];
+        match (from, to) {
             (Some(from), Some(to)) => source.stage(|range, staging| {
                 let outward = from.copy(&source.slice(range.clone())?, staging)?;
                 let inward = to.copy(staging, &destination.slice(range)?)?;
                 outward.wait().and(inward.wait())
             }),
             (Some(owner), None) | (None, Some(owner)) => owner.copy(source, destination)?.wait(),
-            (None, None) => source.stage(|range, staging| {
-                source.slice(range.clone())?.download(&mut staging.write()?)?;
-                destination.slice(range)?.upload(&staging.read()?)
-            }),
+            (None, None) => {
+                let [first, second] = &holds;
+                let (from, to) =
+                    if sides[0].1 == Access::Read { (first, second) } else { (second, first) };
+                // SAFETY: both are held host ranges of this length, which do not overlap.
+                unsafe {
+                    to.start().copy_from_nonoverlapping(from.start(), source.len() * size_of::<T>())
+                };
+                destination.mark_valid()
+            }
         }
     }
 }

@@ -4,6 +4,8 @@
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
+use chipfork_worker::Endpoint;
+
 use crate::engine::{Hold, HoldKind};
 use crate::{Access, Buffer, Pod, Result};
 
@@ -41,12 +43,13 @@ impl<T: Pod> Buffer<T> {
     }
 
     pub(super) fn overwrite_briefly(&self) -> Result<WriteView<'_, T>> {
-        self.view(Access::Write, HoldKind::Transfer).map(WriteView)
+        let view = self.view(Access::Write, HoldKind::Transfer)?;
+        self.mark_valid().map(|()| WriteView(view))
     }
 
     fn view(&self, access: Access, kind: HoldKind) -> Result<ReadView<'_, T>> {
         Ok(ReadView {
-            hold: Hold::take(&self.allocation, self.arg(access), kind)?,
+            hold: Hold::take(&self.allocation, Endpoint::Application, self.arg(access), kind)?,
             len: self.len,
             elements: PhantomData,
         })

@@ -151,8 +151,8 @@ fn only_the_grown_part_takes_memory_and_a_refused_growth_changes_nothing() {
 fn a_reservation_has_a_limit() {
     let rig = Rig::new(0, 1);
     let error =
-        failure(rig.chips()[0].reserve_window::<u8>((1 << 46) + 1, &[]), Code::LimitExceeded);
-    assert_eq!(error.facts().available, Some(1 << 46));
+        failure(rig.chips()[0].reserve_window::<u8>((1 << 44) + 1, &[]), Code::LimitExceeded);
+    assert_eq!(error.facts().available, Some(1 << 44));
     failure(rig.chips()[0].reserve_window::<u64>(usize::MAX, &[]), Code::OutOfMemory);
 }
 

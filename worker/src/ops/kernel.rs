@@ -55,7 +55,10 @@ impl Kernels {
             catch_panic(|| kernel(&context, reply)).and_then(|()| codec::check_size(reply.len()));
         let offers = context.into_offers();
         // Nobody will hear of what a failed task offered.
-        if !offers.is_empty() && (result.is_err() || task.should_stop()) && queue.finish().is_ok() {
+        if !offers.is_empty()
+            && (result.is_err() || task.should_stop() || task.barriers.is_broken())
+            && queue.finish().is_ok()
+        {
             for offer in offers {
                 let memory = task.worker.registry()?.retract(offer);
                 release(memory);

@@ -64,6 +64,10 @@ impl<'a, 'task> Cursor<'a, 'task> {
     }
 }
 
+/// Not exported, so that no other crate can implement a trait that names it.
+#[derive(Debug)]
+pub struct Sealed;
+
 /// Not exported, so that the set of kinds is ours to grow.
 pub trait Kind: 'static {
     type Item<'a>;
@@ -76,7 +80,10 @@ pub trait Kind: 'static {
     message = "a kernel cannot take `{Self}`",
     note = "for a serde type of your own, write `impl chipfork::Value for {Self} {{}}`"
 )]
-pub trait Parameter<K: Kind> {}
+pub trait Parameter<K: Kind> {
+    #[doc(hidden)]
+    const SEALED: Sealed;
+}
 
 /// What can be passed for a parameter of the kind `K`.
 #[diagnostic::on_unimplemented(
@@ -103,7 +110,9 @@ macro_rules! buffer_kind {
             }
         }
 
-        impl<'a, T: Pod> Parameter<$Kind<T>> for $Item {}
+        impl<'a, T: Pod> Parameter<$Kind<T>> for $Item {
+            const SEALED: Sealed = Sealed;
+        }
 
         impl<T: Pod, B: AsRef<Buffer<T>>> Argument<$Kind<T>> for B {
             #[inline]
@@ -206,7 +215,9 @@ impl<V: Serialize + DeserializeOwned + 'static> Kind for Val<V> {
     }
 }
 
-impl<V: Value + 'static> Parameter<Val<V>> for V {}
+impl<V: Value + 'static> Parameter<Val<V>> for V {
+    const SEALED: Sealed = Sealed;
+}
 
 macro_rules! value_arguments {
     ($([$($V:ident)?] $Given:ty => $Taken:ty,)*) => {$(
@@ -239,7 +250,9 @@ impl<S: 'static> Kind for StateOf<S> {
     }
 }
 
-impl<S: 'static> Parameter<StateOf<S>> for &mut S {}
+impl<S: 'static> Parameter<StateOf<S>> for &mut S {
+    const SEALED: Sealed = Sealed;
+}
 
 impl<S, H: Borrow<State<S>>> Argument<StateOf<S>> for H {
     #[inline]

@@ -12,6 +12,26 @@
 //!
 //! Arguments can be given by reference too. A kernel has up to 12 parameters, after an optional
 //! [`&Context`](crate::Context).
+//!
+//! A kernel borrows its buffers for one call. This compiles:
+//!
+//! ```no_run
+//! # let rt = chipfork::Runtime::builder().start().unwrap();
+//! rt.kernel(|x: &mut [u8]| x[0] = 1);
+//! rt.kernel(|x: &[u8]| x.len());
+//! ```
+//!
+//! Writing what it only reads does not, nor does keeping it:
+//!
+//! ```compile_fail
+//! # let rt = chipfork::Runtime::builder().start().unwrap();
+//! rt.kernel(|x: &[u8]| x[0] = 1);
+//! ```
+//!
+//! ```compile_fail
+//! # let rt = chipfork::Runtime::builder().start().unwrap();
+//! rt.kernel(|x: &'static [u8]| x.len());
+//! ```
 
 pub(super) mod kinds;
 
@@ -24,7 +44,7 @@ pub use kinds::{
 
 use super::Packet;
 use crate::{Context, Result};
-use kinds::{Cursor, Kind};
+use kinds::{Cursor, Kind, Sealed};
 
 /// A function that can be a kernel. `M` is inferred.
 #[diagnostic::on_unimplemented(
@@ -37,6 +57,9 @@ pub trait Function<M>: Send + Sync + 'static {
     type Params;
     /// What its tasks give.
     type Output;
+
+    #[doc(hidden)]
+    const SEALED: Sealed;
 
     #[doc(hidden)]
     fn call(&self, context: &Context<'_>, reply: &mut Vec<u8>) -> Result<()>;
@@ -76,6 +99,7 @@ macro_rules! arity {
         {
             type Params = ($($K,)*);
             type Output = R::Value;
+            const SEALED: Sealed = Sealed;
 
             #[inline]
             #[allow(unused_mut, clippy::too_many_arguments)]
