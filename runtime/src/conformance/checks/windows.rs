@@ -28,7 +28,8 @@ pub(super) fn growth(bench: &Bench<'_>) -> Verdict {
     let granule = bench.chip.info().window_granularity as usize;
     let (mut expected, capacity) = (pattern(100, 1), granule.saturating_mul(4).max(LEN));
     let mut window = shared(bench, capacity, &expected, Grant::Read)?;
-    for (seed, len) in (2..).zip([101, granule + 102, 3 * granule + 103]) {
+    // Chunks of one, two and one granules: a driver may take one chunk's length for another's.
+    for (seed, len) in (2..).zip([101, 2 * granule + 102, 3 * granule + 103]) {
         window.grow(len)?;
         expected.resize(len, 0);
         holds("after growth", &window, &expected)?;

@@ -94,12 +94,12 @@ pub(super) static CUDA: Vendor = Vendor {
         attributes: &[HAS_VMM, HAS_POSIX_HANDLES],
         imports_by_value_from: 0,
         keeps_descriptors: false,
+        sets_access_whole: 0..0,
     },
     kernels: Kernels {
         compiler: "NVRTC",
         variable: "CHIPFORK_NVRTC_LIBRARY",
-        // A driver cannot load what a later major version compiles.
-        files: |major| (12..=major).rev().map(|major| format!("libnvrtc.so.{major}")).collect(),
+        files: compilers,
         symbols: RtcSymbols {
             create: "nvrtcCreateProgram",
             compile: "nvrtcCompileProgram",
@@ -159,6 +159,14 @@ constants! {
     TENSOR_MEMORY_LEAK: Status = 721, CUDA_ERROR_TENSOR_MEMORY_LEAK;
     MPS_CLIENT_TERMINATED: Status = 810, CUDA_ERROR_MPS_CLIENT_TERMINATED;
     EXTERNAL_DEVICE: Status = 911, CUDA_ERROR_EXTERNAL_DEVICE;
+}
+
+/// A driver cannot load what a later major version compiles. The toolkit's own installer need not
+/// put its folder on the loader's path.
+fn compilers(major: c_int) -> Vec<String> {
+    let places =
+        |major| ["", "/usr/local/cuda/lib64/"].map(|folder| format!("{folder}libnvrtc.so.{major}"));
+    (12..=major).rev().flat_map(places).collect()
 }
 
 fn architecture(driver: &Driver, device: c_int) -> Result<String> {

@@ -85,6 +85,8 @@ pub(super) static HIP: Vendor = Vendor {
         attributes: &[HAS_VMM],
         imports_by_value_from: 70_100_000,
         keeps_descriptors: true,
+        // ROCm/rocm-systems#2451 fixes it.
+        sets_access_whole: 70_000_000..71_400_000,
     },
     kernels: Kernels {
         compiler: "hiprtc",

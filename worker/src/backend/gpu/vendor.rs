@@ -1,6 +1,7 @@
 //! All that sets one vendor's driver apart from the other's.
 
 use std::ffi::c_int;
+use std::ops::Range;
 
 use super::abi::{CoreSymbols, Handle, ProbeSymbols, RtcSymbols, Status, VmmSymbols};
 use super::driver::Driver;
@@ -40,6 +41,9 @@ pub(super) struct Windows {
     pub(super) imports_by_value_from: c_int,
     /// Whether a descriptor must stay open for as long as what was imported from it.
     pub(super) keeps_descriptors: bool,
+    /// The versions that measure a range against a reservation's chunks without regard to its
+    /// address, and so are sure to set access only on all of them at once.
+    pub(super) sets_access_whole: Range<c_int>,
 }
 
 pub(super) struct Kernels {

@@ -81,6 +81,10 @@ impl Windows {
         Ok(Window { windows: self.clone(), start, len, placed: Vec::new() })
     }
 
+    fn sets_access_whole(&self) -> bool {
+        self.driver.vendor.windows.sets_access_whole.contains(&self.driver.version)
+    }
+
     fn import(self: &Arc<Self>, fd: OwnedFd) -> Result<Chunk> {
         let rules = &self.driver.vendor.windows;
         let (descriptor, mut physical) = (Descriptor::new(fd.into_raw_fd())?, 0);
@@ -99,7 +103,7 @@ impl Windows {
     }
 
     /// # Safety
-    /// The range is one mapped chunk, which nothing in this process is using.
+    /// The range is whole mapped chunks. Nothing in this process is using one whose access changes.
     unsafe fn set_access(&self, start: Address, len: usize, grant: Grant) -> Result<()> {
         let flags = match grant {
             Grant::Read => READ,
@@ -193,8 +197,9 @@ impl Window {
         let status = unsafe { (windows.vmm.map)(start, len, 0, chunk.physical, 0) };
         windows.driver.check(status, format_args!("map {len} bytes of a window"))?;
         let placed = Placed { start, len, chunk };
-        // SAFETY: nobody knows this range yet.
-        unsafe { windows.set_access(start, len, grant) }?;
+        let before = if windows.sets_access_whole() { offset } else { 0 };
+        // SAFETY: nobody knows this chunk yet, and those before it have this grant already.
+        unsafe { windows.set_access(start - before, before as usize + len, grant) }?;
         Ok(&mut self.placed.push_mut(placed).chunk)
     }
 }
@@ -211,7 +216,11 @@ impl WindowMemory for Window {
         self.place(offset, len, chunk, grant).map(drop)
     }
 
-    unsafe fn set_access(&mut self, _len: u64, grant: Grant) -> Result<()> {
+    unsafe fn set_access(&mut self, len: u64, grant: Grant) -> Result<()> {
+        if self.windows.sets_access_whole() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.windows.set_access(self.start, len as usize, grant) };
+        }
         // SAFETY: the caller's promise.
         let set =
             |placed: &Placed| unsafe { self.windows.set_access(placed.start, placed.len, grant) };
