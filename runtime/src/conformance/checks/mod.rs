@@ -107,6 +107,6 @@ pub(super) const ALL: &[Case] = &[
     case("death.other_chip", deaths::other_chip).on(Scope::Pair),
     case("death.windows", deaths::windows).needs(WINDOWS),
     case("death.device_kernels", device_kernels::after_a_death).needs(SOURCE),
-    // Without a limit of the runtime's, the refusal is the backend's own.
+    // Without a limit of the runtime's, the refusal comes from what the backend has.
     Case { memory: u64::MAX, ..case("memory.exhaustion", memory::exhaustion) },
 ];

@@ -23,15 +23,18 @@ pub(super) fn completion(bench: &Bench<'_>) -> Verdict {
     Ok(())
 }
 
+/// One stream goes by way of host memory, which a driver may read as soon as a copy is queued.
 pub(super) fn order(bench: &Bench<'_>) -> Verdict {
     const STEPS: u32 = 100;
-    for stream in [bench.chip.stream(0)?, bench.chip.stream(1)?] {
+    for (index, backing) in [(0, Backing::DeviceMalloc), (1, Backing::ForkShm)] {
+        let (stream, relay) = (bench.chip.stream(index)?, bench.allocate(backing, 1)?);
         let scratch = bench.chip.device_malloc::<u32>(1024)?;
         let history = bench.chip.device_malloc(STEPS as usize)?;
         bench.in_one_go(&stream, || {
             (0..STEPS as usize).try_for_each(|step| {
                 stream.fill(&scratch, step as u32 + 1)?;
-                stream.copy(&scratch.slice(1023..)?, &history.slice(step..=step)?).map(drop)
+                stream.copy(&scratch.slice(1023..)?, &relay)?;
+                stream.copy(&relay, &history.slice(step..=step)?).map(drop)
             })
         })?;
         holds("after fills and copies in turn", &history, &Vec::from_iter(1..=STEPS))?;

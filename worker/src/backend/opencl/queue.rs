@@ -39,6 +39,12 @@ pub(super) struct OpenClQueue {
     /// The commands before each fence that has not been awaited.
     fenced: VecDeque<Events>,
     unfenced: Events,
+    /// Whether unfinished work may write host memory that the device does not share. A driver may
+    /// read the source of an upload during the call, ahead of that work.
+    writes_host: bool,
+    /// A failed wait, which every later wait repeats. One in the middle of a task takes the events
+    /// of the tasks before it, and those must not pass for done.
+    failure: Option<Error>,
 }
 
 /// The buffers that were made for one launch. None is kept for the next: by then their memory may
@@ -57,7 +63,15 @@ fn span_of(buffer: &Buffer, len: u64) -> Span {
 impl OpenClQueue {
     pub(super) fn new(driver: Arc<Driver>) -> Result<Self> {
         let queue = CommandQueue::create_default(&driver.context, 0).or_cannot("create a queue")?;
-        Ok(Self { queue, driver, fenced: VecDeque::new(), unfenced: Events::new() })
+        let (fenced, unfenced) = (VecDeque::new(), Events::new());
+        Ok(Self { queue, driver, fenced, unfenced, writes_host: false, failure: None })
+    }
+
+    fn wait(&mut self, wait: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        if self.failure.is_none() {
+            self.failure = wait(self).err();
+        }
+        self.failure.clone().map_or(Ok(()), Err)
     }
 
     fn is_idle(&self) -> bool {
@@ -216,6 +230,9 @@ unsafe impl Queue for OpenClQueue {
                     enqueue_copy_buffer(queue, from, to, from_offset, to_offset, len, 0, null())
                 }
                 (None, Some(to)) => {
+                    if self.writes_host {
+                        self.finish()?;
+                    }
                     let from = source.host_pointer()?.cast();
                     enqueue_write_buffer(
                         queue,
@@ -229,6 +246,7 @@ unsafe impl Queue for OpenClQueue {
                     )
                 }
                 (Some(from), None) => {
+                    self.writes_host = !self.driver.in_place;
                     let to = destination.host_pointer()?.cast();
                     enqueue_read_buffer(
                         queue,
@@ -302,13 +320,13 @@ unsafe impl Queue for OpenClQueue {
     }
 
     fn finish(&mut self) -> Result<()> {
-        // This also covers what a host function has queued.
-        self.queue.finish().or_cannot("finish the queue")?;
-        self.fenced
-            .iter_mut()
-            .chain([&mut self.unfenced])
-            .map(std::mem::take)
-            .try_for_each(await_all)
+        self.wait(|this| {
+            // This also covers what a host function has queued.
+            this.queue.finish().or_cannot("finish the queue")?;
+            this.writes_host = false;
+            let events = this.fenced.iter_mut().chain([&mut this.unfenced]);
+            events.map(std::mem::take).try_for_each(await_all)
+        })
     }
 
     fn fence(&mut self) -> Result<bool> {
@@ -321,7 +339,7 @@ unsafe impl Queue for OpenClQueue {
     }
 
     fn await_fence(&mut self) -> Result<()> {
-        self.fenced.pop_front().map_or(Ok(()), await_all)
+        self.wait(|this| this.fenced.pop_front().map_or(Ok(()), await_all))
     }
 
     fn native_stream(&self) -> Result<usize> {
