@@ -31,16 +31,18 @@ pub(super) fn watch_this_thread(mark: &'static AtomicU64, incarnation: u32) {
         mark,
         incarnation,
     });
-    let memory = vec![0u8; HANDLER_STACK_BYTES].leak();
-    let stack = libc::stack_t {
-        ss_sp: memory.as_mut_ptr().cast(),
-        ss_flags: 0,
-        ss_size: HANDLER_STACK_BYTES,
-    };
     let flags = SaFlags::SA_ONSTACK | SaFlags::SA_RESETHAND;
     // SAFETY: the stack is never freed, and the handler does only what a handler may.
     unsafe {
-        libc::sigaltstack(&raw const stack, std::ptr::null_mut());
+        let mut stack: libc::stack_t = std::mem::zeroed();
+        libc::sigaltstack(std::ptr::null(), &raw mut stack);
+        // One that is there belongs to std or a sanitiser, which unmaps it when the thread ends.
+        if stack.ss_flags & libc::SS_DISABLE != 0 {
+            let memory = vec![0u8; HANDLER_STACK_BYTES].leak();
+            (stack.ss_sp, stack.ss_size, stack.ss_flags) =
+                (memory.as_mut_ptr().cast(), memory.len(), 0);
+            libc::sigaltstack(&raw const stack, std::ptr::null_mut());
+        }
         let _ = sigaction(
             Signal::SIGSEGV,
             &SigAction::new(SigHandler::SigAction(on_fault), flags, SigSet::empty()),
