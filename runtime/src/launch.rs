@@ -82,7 +82,7 @@ impl Stream {
     ///
     /// # Safety
     /// The kernel must take just these arguments, and on this grid touch nothing but them, as their
-    /// access says.
+    /// access says. A module must be well formed.
     pub unsafe fn launch(
         &self,
         kernel: &DeviceKernel,

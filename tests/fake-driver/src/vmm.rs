@@ -286,6 +286,16 @@ impl Driver {
                 starts.iter().any(|start| self.mappings[start].chunk.has_lost_its_descriptor());
             require(!lost, "this version needs the descriptor open while access is set")?;
         }
+        if self.settings.is_hip()
+            && !self.settings.is_hip_before(7, 0)
+            && self.settings.is_hip_before(7, 14)
+        {
+            let first = start - before(&self.reservations, start).unwrap().0;
+            require(
+                self.whole_mappings(first, len).is_ok(),
+                "this version measures from the first mapping",
+            )?;
+        }
         require(count > 0, "access must be set for some device")?;
         for index in 0..count {
             let AccessRule { location, flags } = rules.at(index)?;

@@ -101,7 +101,7 @@ unsafe impl Device for FlawedChip {
         }
     }
 
-    fn load(&self, program: &Program) -> Result<Box<dyn Any + Send + Sync>> {
+    unsafe fn load(&self, program: &Program) -> Result<Box<dyn Any + Send + Sync>> {
         match self.0 {
             Flaw::CompilesWithoutLog if program.is_source => {
                 Err(Error::new(Code::KernelCompileFailed, "no"))

@@ -173,7 +173,7 @@ unsafe impl Device for PuppetChip {
         Ok(Box::new(Registered(start as u64, self.strings)))
     }
 
-    fn load(&self, program: &Program) -> Result<Box<dyn Any + Send + Sync>> {
+    unsafe fn load(&self, program: &Program) -> Result<Box<dyn Any + Send + Sync>> {
         self.strings.loads.count();
         if program.code.is_empty() {
             return Ok(Box::new(()));

@@ -92,7 +92,10 @@ pub unsafe trait Device: Send + Sync {
     }
 
     /// Compiles or loads `program`, once per worker. Every stream's [`Queue::launch`] gets the result.
-    fn load(&self, program: &Program) -> Result<Box<dyn Any + Send + Sync>> {
+    ///
+    /// # Safety
+    /// A module must be well formed: drivers trust it.
+    unsafe fn load(&self, program: &Program) -> Result<Box<dyn Any + Send + Sync>> {
         Err(lacks("device kernels"))
     }
 }

@@ -49,7 +49,8 @@ fn load(worker: &Worker, index: u32) -> Result<Loaded> {
         .flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes())
         .take(len)
         .collect();
-    worker.chip()?.device.load(&codec::decode(&bytes)?).map(Arc::from)
+    // SAFETY: whoever submitted the launch vouched for the program.
+    unsafe { worker.chip()?.device.load(&codec::decode(&bytes)?) }.map(Arc::from)
 }
 
 pub(super) fn launch(task: &Running<'_>, queue: &mut dyn Queue) -> Result<()> {

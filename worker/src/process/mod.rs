@@ -21,8 +21,8 @@ use crate::protocol::{ChipInfo, Lane, Link, Plane, Report};
 use crate::registry::Registry;
 use crate::{Code, Error, Result};
 
-/// As large as a main thread's usually is.
-const KERNEL_STACK_BYTES: usize = 8 << 20;
+/// As large as a main thread's usually is. Any stream may run a driver's compiler.
+const STREAM_STACK_BYTES: usize = 8 << 20;
 /// Leaves room for the rest of a report within one message.
 const MAX_REPORTED_BYTES: usize = 6 << 10;
 
@@ -134,7 +134,7 @@ pub fn serve(launch: Launch) -> i32 {
     // before the fork would otherwise be the same in every worker.
     let main_stream = std::thread::Builder::new()
         .name("main stream".into())
-        .stack_size(KERNEL_STACK_BYTES)
+        .stack_size(STREAM_STACK_BYTES)
         .spawn(move || {
             let chip = chip.map(|setup| open_chip(&worker_link, &setup, info.rank)).transpose()?;
             let (faults, registry) = (Faults::default(), Mutex::default());
@@ -244,5 +244,10 @@ fn spawn_stream(worker: &'static Worker, stream: usize, logging: tracing::Dispat
             worker.give_up(&error);
         }
     };
-    std::thread::Builder::new().name(name).spawn(serve).map(drop).map_err(no_thread)
+    std::thread::Builder::new()
+        .name(name)
+        .stack_size(STREAM_STACK_BYTES)
+        .spawn(serve)
+        .map(drop)
+        .map_err(no_thread)
 }

@@ -176,7 +176,7 @@ unsafe impl Device for OpenGpu {
         Ok(Box::new(unsafe { Registration::new(&self.gpu.driver, start, len) }?))
     }
 
-    fn load(&self, program: &Program) -> Result<Box<dyn Any + Send + Sync>> {
+    unsafe fn load(&self, program: &Program) -> Result<Box<dyn Any + Send + Sync>> {
         let Gpu { driver, device, compiler, .. } = &self.gpu;
         if !program.is_source {
             return Ok(Box::new(Kernel::load(driver, &program.code, &program.entry)?));

@@ -97,7 +97,7 @@ unsafe impl Device for OpenClChip {
         self.check_windows().and_then(|()| host::reserve_window(len))
     }
 
-    fn load(&self, program: &Program) -> Result<Box<dyn Any + Send + Sync>> {
+    unsafe fn load(&self, program: &Program) -> Result<Box<dyn Any + Send + Sync>> {
         if program.is_source && self.info.capabilities.source_language.is_none() {
             return Err(lacks("compiler"));
         }
