@@ -27,6 +27,22 @@ pub(crate) fn arg((buffer, access): &Use<'_>) -> Arg {
     })
 }
 
+/// Evaluates `$body` with `$type` as some type of `$width` bytes, the size of a dtype.
+macro_rules! with_width {
+    ($width:expr, $type:ident => $body:expr) => {
+        $crate::buffer::with_width!($width, $type => $body; 1 u8, 2 u16, 4 u32, 8 [u32; 2], _ [u64; 2])
+    };
+    ($width:expr, $type:ident => $body:expr; $($bytes:tt $each:ty),*) => {
+        match $width {
+            $($bytes => {
+                type $type = $each;
+                $body
+            })*
+        }
+    };
+}
+pub(crate) use with_width;
+
 pub(crate) fn grant(writable: bool) -> Grant {
     if writable { Grant::ReadWrite } else { Grant::Read }
 }

@@ -4,7 +4,7 @@ use chipfork::{Code, Error, GroupTask, Pod, ReduceOp, bf16, f16};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::buffer::{Buffer, Use, arg};
+use crate::buffer::{Buffer, Use, arg, with_width};
 use crate::error::{OrRaise, blocking, duration, invalid};
 use crate::kernel::Tenant;
 use crate::stream::{Kernel, submit};
@@ -105,15 +105,45 @@ impl Group {
         submit(py, Work::Collective, || reduce(self, &sources, destinations.as_ref(), op))
     }
 
-    fn all_gather(&self, py: Python<'_>, sources: Buffers, wholes: Buffers) -> PyResult<Receipt> {
-        submit(py, Work::Collective, || self.0.all_gather::<u8>(&cast(&sources)?, &cast(&wholes)?))
+    fn all_gather(
+        &self,
+        py: Python<'_>,
+        sources: Buffers,
+        wholes: Buffers,
+        width: usize,
+    ) -> PyResult<Receipt> {
+        submit(
+            py,
+            Work::Collective,
+            || with_width!(width, T => self.0.all_gather::<T>(&cast(&sources)?, &cast(&wholes)?)),
+        )
     }
 
-    fn all_to_all(&self, py: Python<'_>, sources: Buffers, mixes: Buffers) -> PyResult<Receipt> {
-        submit(py, Work::Collective, || self.0.all_to_all::<u8>(&cast(&sources)?, &cast(&mixes)?))
+    fn all_to_all(
+        &self,
+        py: Python<'_>,
+        sources: Buffers,
+        mixes: Buffers,
+        width: usize,
+    ) -> PyResult<Receipt> {
+        submit(
+            py,
+            Work::Collective,
+            || with_width!(width, T => self.0.all_to_all::<T>(&cast(&sources)?, &cast(&mixes)?)),
+        )
     }
 
-    fn broadcast(&self, py: Python<'_>, buffers: Buffers, root: usize) -> PyResult<Receipt> {
-        submit(py, Work::Collective, || self.0.broadcast::<u8>(&cast(&buffers)?, root))
+    fn broadcast(
+        &self,
+        py: Python<'_>,
+        buffers: Buffers,
+        root: usize,
+        width: usize,
+    ) -> PyResult<Receipt> {
+        submit(
+            py,
+            Work::Collective,
+            || with_width!(width, T => self.0.broadcast::<T>(&cast(&buffers)?, root)),
+        )
     }
 }

@@ -3,10 +3,10 @@
 
 use std::path::PathBuf;
 
-use chipfork::{DynamicKernel, FilePosition, Grid, LaunchArg, Pod, Task, bytemuck};
+use chipfork::{DynamicKernel, FilePosition, Grid, LaunchArg, bytemuck};
 use pyo3::prelude::*;
 
-use crate::buffer::{Buffer, Use, arg};
+use crate::buffer::{Buffer, Use, arg, with_width};
 use crate::error::{OrRaise, blocking, duration};
 use crate::task::{Receipt, Work};
 
@@ -64,12 +64,6 @@ pub(crate) fn submit<T: Send>(
     blocking(py, work).map(|task| kind(task).into())
 }
 
-impl Stream {
-    fn fill_as<T: Pod>(&self, buffer: &Buffer, value: &[u8]) -> chipfork::Result<Task<()>> {
-        self.0.fill::<T>(&buffer.bytes.cast()?, bytemuck::pod_read_unaligned(value))
-    }
-}
-
 #[pymethods]
 impl Stream {
     fn with_deadline(&self, seconds: f64) -> PyResult<Self> {
@@ -92,12 +86,10 @@ impl Stream {
     }
 
     fn fill(&self, py: Python<'_>, buffer: &Buffer, value: &[u8]) -> PyResult<Receipt> {
-        submit(py, Work::Plain, || match value.len() {
-            1 => self.fill_as::<u8>(buffer, value),
-            2 => self.fill_as::<u16>(buffer, value),
-            4 => self.fill_as::<u32>(buffer, value),
-            8 => self.fill_as::<[u32; 2]>(buffer, value),
-            _ => self.fill_as::<[u64; 2]>(buffer, value),
+        submit(py, Work::Plain, || {
+            with_width!(value.len(), T => {
+                self.0.fill::<T>(&buffer.bytes.cast()?, bytemuck::pod_read_unaligned(value))
+            })
         })
     }
 

@@ -239,6 +239,19 @@ def test_offsets_around_2_to_the_31_and_32_are_exact():
             rt.hosts[0].read_file(os.devnull, buffer, offset=2**64 - 1)
 
 
+def test_many_small_buffers_need_no_descriptors():
+    output = run_script("""
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        with chipfork.Runtime(hosts=1) as rt:
+            buffers = [rt.fork_shm(1, "int8") for _ in range(20_000)]
+            views = [buffer.numpy() for buffer in buffers]
+            views[-1][0] = 3
+            print(rt.hosts[0].submit(sum, buffers[-1]).result())
+    """)
+    assert output == "3\n"
+
+
 def test_another_runtimes_buffer_is_refused(rt):
     with chipfork.Runtime(hosts=1) as other, refused("FOREIGN_RUNTIME"):
         other.hosts[0].submit(len, rt.fork_shm(1, "int8"))

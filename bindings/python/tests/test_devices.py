@@ -9,7 +9,7 @@ import pytest
 
 import chipfork
 from chipfork import inout, out
-from rig import DEADLINE, failure, refused, value
+from rig import DEADLINE, failure, refused, run_script, value
 
 SCALE = "kernel void scale(global float *x, float a) { x[get_global_id(0)] *= a * FACTOR; }"
 
@@ -74,6 +74,19 @@ def test_a_module_is_launched_with_its_grid_and_values(gpus):
     assert words.to_numpy().tolist() == [2, 3, 1, 4, 1, 1, 8, 1, 2, *[0] * 7, 3, 0, *range(12)]
     with refused("INVALID_ARGUMENT", "np.int32"):
         chip.launch(echo, 1, blocks=1, threads=1)
+
+
+def test_workers_run_although_the_application_has_initialised_the_driver(fake_driver):
+    output = run_script(f"""
+        import ctypes
+        os.environ.update(CHIPFORK_CUDA_LIBRARY={fake_driver!r}, CUDA_VISIBLE_DEVICES="0")
+        assert len(chipfork.list_chips("cuda")) == 1
+        assert "fake_driver" not in open("/proc/self/maps").read()
+        assert ctypes.CDLL({fake_driver!r}).cuInit(0) == 0
+        with chipfork.Runtime(chips=1, backend="cuda") as rt:
+            print(rt.chips[0].device_malloc(2, "int8").to_numpy())
+    """)
+    assert output == "[0 0]\n"
 
 
 def test_a_preload_that_initialises_the_driver_is_named(fake_driver, tmp_path, monkeypatch):

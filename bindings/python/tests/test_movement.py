@@ -36,6 +36,9 @@ def test_bad_transfers_are_refused(rt):
         ("NOT_SUPPORTED", lambda: chip.inject(floats, np.ones(4096))),
         ("OUT_OF_BOUNDS", lambda: chip.inject(floats[:1], [1, 2])),
         ("INVALID_ARGUMENT", lambda: chip.stream(99)),
+        ("INVALID_ARGUMENT", lambda: chip.wait_value(3, 3)),
+        ("INVALID_ARGUMENT", lambda: chip.vmm_window(4, "int8", capacity=2)),
+        ("INVALID_ARGUMENT", lambda: chip.vmm_window(4, "int8").grow(3)),
     ]:
         with refused(code):
             attempt()

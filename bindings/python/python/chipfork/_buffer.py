@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from . import _layout, _native
-from ._errors import Error, invalid
+from ._errors import Error, error, expect, invalid
 from ._layout import Shape, ShapeLike
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ class Buffer(_native.Exporter):
     def _elements(self, values: ArrayLike) -> NDArray[Any]:
         """`values` in this dtype, unless that would change their kind."""
         numpy = _layout.numpy()
-        given = numpy.asarray(values)
+        given = numpy.asarray(memoryview(values) if isinstance(values, bytes) else values)
         is_whole = given.dtype.kind in "iu" and self._dtype.kind in "iu"
         target = "float32" if self._dtype_name == "bfloat16" else self._dtype
         if is_whole or not given.size or numpy.can_cast(given.dtype, target, "same_kind"):
@@ -147,8 +147,15 @@ class Buffer(_native.Exporter):
 class Window(Buffer):
     """A `VMM_WINDOW`: a chip's memory that peers can be granted, and that outlives its worker."""
 
+    _capacity: int
+
     def grow(self, length: int) -> None:
         """Lengthens its first axis in place, up to its capacity. Earlier slices keep their range."""
+        if not self._shape or length < len(self):
+            raise invalid(f"{self!r} cannot grow to a length of {length}")
+        if length > self._capacity:
+            message = f"{self!r} cannot grow to {length}: its `capacity` is {self._capacity}"
+            raise error("OUT_OF_BOUNDS", message)
         shape, _, nbytes = _layout.measure((length, *self._shape[1:]), self._dtype)
         self._native, self._shape = self._native.grow(nbytes), shape
 
@@ -187,9 +194,7 @@ def inout(buffer: Buffer) -> Written:
 
 
 def as_buffer(value: object) -> Buffer:
-    if not isinstance(value, Buffer):
-        raise invalid(f"a chipfork buffer is needed here, not a {type(value).__name__}")
-    return value
+    return expect(Buffer, value)
 
 
 def access_of(value: Buffer | Written) -> tuple[Buffer, int]:

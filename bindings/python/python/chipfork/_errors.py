@@ -6,7 +6,9 @@ import json
 from concurrent.futures import CancelledError
 from traceback import format_exception
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class Error(Exception):
@@ -66,6 +68,12 @@ def error(code: str, message: str) -> Error:
 
 def invalid(message: str) -> Error:
     return Error("INVALID_ARGUMENT", message)
+
+
+def expect(kind: type[T], value: object) -> T:
+    if not isinstance(value, kind):
+        raise invalid(f"a chipfork.{kind.__name__} is needed here, not a {type(value).__name__}")
+    return value
 
 
 def translate(code: str, message: str, facts: str, cause: Error | None) -> Error:

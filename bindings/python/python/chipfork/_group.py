@@ -77,29 +77,28 @@ class Group:
         self, sources: Sequence[Buffer], destinations: Sequence[Buffer]
     ) -> GroupTask[None]:
         """Gives every rank all sources, in rank order."""
-        return self._task(self._native.all_gather(*self._sides(sources, destinations)))
+        parts, wholes = self._sides(sources, destinations)
+        return self._task(self._native.all_gather(parts, wholes, sources[0].dtype.itemsize))
 
     def all_to_all(
         self, sources: Sequence[Buffer], destinations: Sequence[Buffer]
     ) -> GroupTask[None]:
         """Gives rank `r` every source's `r`th part, in rank order."""
-        sides, ranks = self._sides(sources, destinations), len(self._chips)
-        if sources[0].nbytes // sources[0].dtype.itemsize % ranks:
-            raise invalid(f"{sources[0]!r} cannot be cut into {ranks} equal parts")
-        return self._task(self._native.all_to_all(*sides))
+        sent, mixed = self._sides(sources, destinations)
+        return self._task(self._native.all_to_all(sent, mixed, sources[0].dtype.itemsize))
 
     def broadcast(self, buffers: Sequence[Buffer], root: int = 0) -> GroupTask[None]:
         """Copies rank `root`'s buffer to all the others."""
         [parts] = self._sides(buffers)
-        return self._task(self._native.broadcast(parts, count(root, "the root")))
+        width = buffers[0].dtype.itemsize
+        return self._task(self._native.broadcast(parts, count(root, "the root"), width))
 
     def _sides(self, *sides: Sequence[Buffer]) -> list[list[_native.Buffer]]:
         ranks = len(self._chips)
         for side in sides:
             if len(side) != ranks:
                 raise invalid(f"the group has {ranks} ranks, but {len(side)} buffers were given")
-            if len({len(part) for part in natives(*sides[0][:1], *side)[1:]}) > 1:
-                raise invalid(f"the ranks' buffers differ in size: {list(side)}")
+        natives(*(side[0] for side in sides))
         return [natives(*side) for side in sides]
 
     def _task(self, receipt: _native.Receipt) -> GroupTask[None]:

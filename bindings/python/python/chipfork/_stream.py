@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import copy
 import json
-import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from . import _layout, _native
 from ._buffer import Buffer, Grant, Window, Written, access_of, as_buffer, copy_ends, is_writable
-from ._errors import error, invalid, worker_name
+from ._errors import error, expect, invalid, worker_name
 from ._layout import ShapeLike, count
 from ._task import Task, wait_in_slices
 from ._wire import pack
@@ -82,8 +81,6 @@ class Stream:
 
     def inject(self, destination: Buffer, values: ArrayLike) -> Task[None]:
         """Writes a few values at the start of `destination`. They travel in the task itself."""
-        if isinstance(values, bytes | bytearray):
-            values = memoryview(values)
         payload = as_buffer(destination)._elements(values)
         if payload.nbytes > destination.nbytes:
             raise error("OUT_OF_BOUNDS", f"{payload.size} values do not fit in {destination!r}")
@@ -103,11 +100,14 @@ class Stream:
 
     def wait_value(self, signal: Signal, value: int) -> Task[None]:
         """Holds this stream until `signal` is `value` or more."""
-        return Task(self._session, self._native.wait_value(signal._native, count(value, "a value")))
+        return Task(
+            self._session,
+            self._native.wait_value(expect(Signal, signal)._native, count(value, "a value")),
+        )
 
     def write_value(self, signal: Signal, value: int) -> Task[None]:
         """Writes `value` to `signal` once the stream's earlier tasks have ended, well or not."""
-        receipt = self._native.write_value(signal._native, count(value, "a value"))
+        receipt = self._native.write_value(expect(Signal, signal)._native, count(value, "a value"))
         return Task(self._session, receipt)
 
     def launch(
@@ -124,7 +124,9 @@ class Stream:
         Nothing can check that it takes just these arguments and stays within them.
         """
         grid = _extent(blocks), _extent(threads), count(shared_bytes, "shared_bytes", 2**32)
-        receipt = self._native.launch(kernel._native, grid, list(map(_parameter, args)))
+        receipt = self._native.launch(
+            expect(DeviceKernel, kernel)._native, grid, list(map(_parameter, args))
+        )
         return Task(self._session, receipt)
 
     def _transfer(
@@ -218,10 +220,14 @@ class Chip(Worker):
         Its first axis can `grow` to `capacity`.
         """
         shape, dtype, nbytes = _layout.measure(shape, dtype)
-        most = nbytes
-        if capacity is not None:
-            most = math.prod(_layout.measure((capacity, *shape[1:]), dtype)[0]) * dtype.itemsize
+        length = shape[0] if shape else 1
+        capacity = length if capacity is None else capacity
+        if capacity < length:
+            raise invalid(f"a capacity of {capacity} is too small for the shape {shape}")
+        most = _layout.measure((capacity, *shape[1:]), dtype)[2]
         grants = peers if isinstance(peers, Mapping) else dict.fromkeys(peers, "read")
         writers = [(count(peer, "a peer"), is_writable(grant)) for peer, grant in grants.items()]
         native = self._session.native.vmm_window(self.index, nbytes, most, writers)
-        return Window(self._session, native, shape, dtype)
+        window = Window(self._session, native, shape, dtype)
+        window._capacity = capacity
+        return window

@@ -61,7 +61,7 @@ class Task(Future[T]):
             raise self._error
         finally:
             # The traceback holds this frame, which would make a cycle.
-            del self
+            self = None  # type: ignore[assignment]  # noqa: PLW0642
 
     def exception(self, timeout: float | None = None) -> Error | None:
         if self._value is _UNSET:
