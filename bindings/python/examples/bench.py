@@ -81,7 +81,8 @@ def main():
         rate = report("pipelined, per task", ours, name, theirs)
 
         buffers = [chipfork.inout(rt.fork_shm(size, "uint8")) for size in (256 << 20, 4 << 10)]
-        large, small = in_turns(turns, *((round_trips(chip, it), 2000) for it in buffers))
+        # Short turns, since the machine drifts by more than these two can differ.
+        large, small = in_turns(turns * 20, *((round_trips(chip, it), 100) for it in buffers))
         report("round trip with 256 MiB", large, "with 4 KiB", small)
 
         block = np.ones(64 << 10, "uint8")
