@@ -13,10 +13,14 @@ const YIELD: Duration = Duration::from_micros(60);
 /// A yield this slow gave a whole time slice to a busy process. Sleeping would have been faster,
 /// since a woken thread goes first.
 const SLOW_YIELD: Duration = Duration::from_micros(500);
+/// A yield this slow let somebody else run. That may be whom we wait for, and spinning delays them.
+const CROWDED_YIELD: Duration = Duration::from_nanos(1500);
 const SHORTEST_YIELD_BAN: Duration = Duration::from_millis(2);
 const LONGEST_YIELD_BAN: Duration = Duration::from_millis(500);
 
 thread_local! {
+    /// Whether this thread's last yield showed that it shares its core.
+    static IS_CROWDED: Cell<bool> = const { Cell::new(false) };
     /// When this thread's last ban on yielding ends, and how long it was.
     static YIELD_BAN: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) };
 }
@@ -30,7 +34,9 @@ pub fn wait_until(
     deadline: Option<Instant>,
     mut ready: impl FnMut() -> bool,
 ) -> bool {
-    if ready() || (has_spare_core() && spin(&mut ready)) || yield_for_a_while(deadline, &mut ready)
+    if ready()
+        || (has_spare_core() && !IS_CROWDED.get() && spin(&mut ready))
+        || yield_for_a_while(deadline, &mut ready)
     {
         return true;
     }
@@ -74,12 +80,15 @@ fn spin(ready: &mut impl FnMut() -> bool) -> bool {
 fn yield_for_a_while(deadline: Option<Instant>, ready: &mut impl FnMut() -> bool) -> bool {
     let mut now = Instant::now();
     if YIELD_BAN.get().is_some_and(|(end, _)| now < end) {
+        // Without yields, nothing would show that the core is free again.
+        IS_CROWDED.set(false);
         return false;
     }
     let end = deadline.map_or(now + YIELD, |deadline| deadline.min(now + YIELD));
     while now < end {
         std::thread::yield_now();
         let before = std::mem::replace(&mut now, Instant::now());
+        IS_CROWDED.set(now - before > CROWDED_YIELD);
         if now - before > SLOW_YIELD {
             ban_yielding(before, now);
         }

@@ -250,13 +250,7 @@ impl<'a> Context<'a> {
     #[inline]
     fn unbound(&self, position: usize) -> Result<usize> {
         let count = self.buffer_count();
-        if position < count {
-            Ok(position)
-        } else {
-            Err(Error::invalid(format!(
-                "there is no buffer argument {position}: the task has {count}"
-            )))
-        }
+        if position < count { Ok(position) } else { Err(no_such_argument(position, count)) }
     }
 
     fn bound_position(&self, name: &str) -> Result<usize> {
@@ -288,12 +282,11 @@ impl<'a> Context<'a> {
         Ok(unsafe { &mut *self.lend(position, Loan::Exclusive)? })
     }
 
-    #[inline]
+    #[inline(always)]
     fn lend<T: Pod>(&self, position: usize, loan: Loan) -> Result<*mut [T]> {
         let (arg, wanted) = (&self.task.args[position], ElementType::of::<T>()?);
         if arg.element() != wanted {
-            let message = format!("the kernel takes {wanted}, but {} was submitted", arg.element());
-            return Err(Error::new(Code::TypeMismatch, message));
+            return Err(mismatch(wanted, arg.element()));
         }
         if !matches!(
             (self.loans[position].get(), loan),
@@ -306,6 +299,19 @@ impl<'a> Context<'a> {
         self.loans[position].set(loan);
         Ok(std::ptr::slice_from_raw_parts_mut(start.cast(), span.len as usize / size_of::<T>()))
     }
+}
+
+#[cold]
+fn mismatch(wanted: ElementType, submitted: ElementType) -> Error {
+    Error::new(
+        Code::TypeMismatch,
+        format!("the kernel takes {wanted}, but {submitted} was submitted"),
+    )
+}
+
+#[cold]
+fn no_such_argument(position: usize, count: usize) -> Error {
+    Error::invalid(format!("there is no buffer argument {position}: the task has {count}"))
 }
 
 struct Offered {

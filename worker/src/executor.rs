@@ -101,7 +101,11 @@ impl<'a> Executor<'a> {
             };
             self.reply.clear();
             let fetched = Command::fetch(body, &self.worker.arena, &mut words);
-            match fetched.and_then(|()| self.execute(number, &Command::decode(&words)?)) {
+            let outcome = match &fetched.and_then(|()| Command::decode(&words)) {
+                Ok(command) => self.execute(number, command),
+                Err(error) => Err(error.clone()),
+            };
+            match outcome {
                 Ok(None) => {}
                 Ok(Some(status)) => self.finish(number, status),
                 Err(error) => self.fail(number, &error),

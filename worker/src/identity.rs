@@ -96,12 +96,13 @@ impl fmt::Display for Backing {
 /// Names a buffer without keeping it alive. No later buffer has the same one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct BufferId {
+    /// First, since it alone tells most buffers apart.
+    #[doc(hidden)]
+    pub generation: u64,
     #[doc(hidden)]
     pub runtime: u32,
     #[doc(hidden)]
     pub slot: u32,
-    #[doc(hidden)]
-    pub generation: u64,
 }
 
 impl fmt::Display for BufferId {

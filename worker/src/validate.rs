@@ -71,11 +71,13 @@ impl Validator {
         }
         self.args.clear();
         self.checked.clear();
-        self.args.extend(command.args());
         for (position, arg) in command.args().enumerate() {
             self.check(worker, &arg).map_err(|error| at_argument(error, position))?;
+            self.args.push(arg);
         }
-        self.args.extend(command.foreign_args());
+        if command.rank.is_some() {
+            self.args.extend(command.foreign_args());
+        }
         check_aliasing(&self.args, self.checked.len())?;
         Ok(&self.checked)
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use chipfork_shm::{Arena, Block, Mapping, named};
-use chipfork_worker::protocol::{BufferEntry, Header, MAX_BUFFERS, TaskId};
+use chipfork_worker::protocol::{BufferEntry, Header, MAX_BUFFERS, Plane, TaskId};
 use chipfork_worker::rules::{check_arg, check_entry, is_lost};
 use chipfork_worker::{Arg, Backing, BufferId, Code, ElementType, Endpoint, Error, Result};
 use smallvec::SmallVec;
@@ -89,6 +89,22 @@ impl Buffers {
         self.slots.get_mut(id.slot as usize)?.as_mut().filter(|buffer| buffer.id == id)
     }
 
+    /// Applies the rules, and checks that the application has not let go of the buffer.
+    #[inline(always)]
+    pub(super) fn check(
+        &mut self,
+        plane: &Plane,
+        endpoint: Endpoint,
+        arg: &Arg,
+    ) -> Result<&mut BufferState> {
+        match self.get(arg.buffer) {
+            Some(buffer) if buffer.has_handle || buffer.bindings > 0 => {
+                check_entry(plane, endpoint, arg, &buffer.entry).map(|()| buffer)
+            }
+            _ => Err(unknown(plane, endpoint, arg)),
+        }
+    }
+
     /// The buffer in a slot that a handle, binding or task keeps taken.
     pub(super) fn at(&mut self, slot: u32) -> &mut BufferState {
         self.slots[slot as usize].as_mut().expect("kept alive by its user")
@@ -102,17 +118,9 @@ impl Buffers {
 }
 
 impl Scheduler {
-    /// The rules, and that the application has not let go of the buffer.
-    #[inline]
+    /// As [`Buffers::check`].
     pub(crate) fn check(&mut self, endpoint: Endpoint, arg: &Arg) -> Result<()> {
-        match self.buffers.get(arg.buffer) {
-            Some(buffer) if buffer.has_handle || buffer.bindings > 0 => {
-                check_entry(&self.plane, endpoint, arg, &buffer.entry)
-            }
-            _ => Err(check_arg(&self.plane, endpoint, arg)
-                .err()
-                .unwrap_or_else(|| dropped(arg.buffer))),
-        }
+        self.buffers.check(&self.plane, endpoint, arg).map(drop)
     }
 
     /// Frees dropped buffers whose tasks have finished, so that an allocation can have their memory.
@@ -213,7 +221,11 @@ impl Scheduler {
 }
 
 #[cold]
-fn dropped(buffer: BufferId) -> Error {
+fn unknown(plane: &Plane, endpoint: Endpoint, arg: &Arg) -> Error {
+    if let Err(refusal) = check_arg(plane, endpoint, arg) {
+        return refusal;
+    }
+    let buffer = arg.buffer;
     Error::new(
         Code::StaleHandle,
         format!("{buffer} has been dropped; keep its handle while it is needed"),

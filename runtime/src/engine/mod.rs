@@ -145,7 +145,7 @@ pub(crate) struct Locked<'a> {
 struct Woken(Vec<Waker>);
 
 impl Drop for Woken {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if !self.0.is_empty() {
             self.wake();
@@ -233,7 +233,7 @@ impl Locked<'_> {
 }
 
 impl Drop for Locked<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.scheduler.has_chores {
             self.do_chores();

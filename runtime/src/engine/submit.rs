@@ -63,7 +63,6 @@ enum Obstacle {
 }
 
 impl Core {
-    #[inline]
     pub(crate) fn submit(self: &Arc<Self>, job: Job<'_>, terms: Terms) -> Result<Receipt> {
         let mut issued = None;
         self.lock()?.submit(&[job], terms, |task, ticket| issued = Some((task, ticket)))?;
@@ -86,7 +85,7 @@ impl Core {
 }
 
 impl Locked<'_> {
-    #[inline]
+    #[inline(always)]
     fn submit(
         mut self,
         jobs: &[Job<'_>],
@@ -131,7 +130,7 @@ impl Scheduler {
     }
 
     /// Checks and encodes `jobs` into the scratch space. Nothing else changes.
-    #[inline]
+    #[inline(always)]
     fn prepare(&mut self, jobs: &[Job<'_>], terms: Terms) -> Result<Option<Obstacle>> {
         self.check_open()?;
         self.publish_log_level();
@@ -154,7 +153,7 @@ impl Scheduler {
     }
 
     /// The task that must leave before `stream` can take another.
-    #[inline]
+    #[inline(always)]
     fn find_room(&mut self, stream: usize, for_group: bool) -> Option<TaskId> {
         let (slots, submitted) =
             (self.plane.layout.ring_slots as u64, self.queues[stream].submitted);
@@ -170,7 +169,7 @@ impl Scheduler {
         last_group.tasks.iter().copied().find(|task| !self.is_retired(*task))
     }
 
-    #[inline]
+    #[inline(always)]
     fn prepare_into(
         &mut self,
         jobs: &[Job<'_>],
@@ -189,8 +188,10 @@ impl Scheduler {
         if terms.group && !terms.synchronised {
             add_foreign(scratch);
         }
-        let tasks: smallvec::SmallVec<[_; 8]> =
-            jobs.iter().filter(|_| terms.group).map(|job| self.next_task(job.stream)).collect();
+        let mut tasks = smallvec::SmallVec::<[_; 8]>::new();
+        if terms.group {
+            tasks.extend(jobs.iter().map(|job| self.next_task(job.stream)));
+        }
         for (rank, (job, scratch)) in jobs.iter().zip(scratch).enumerate() {
             if !self.examine(job, scratch).map_err(|error| self.refusal(job, error))? {
                 return Ok(Some(Obstacle::Transfer));
@@ -222,7 +223,7 @@ impl Scheduler {
     }
 
     /// Applies the rules to a job and finds what it must follow. Returns false if it must wait for a transfer.
-    #[inline]
+    #[inline(always)]
     fn examine(&mut self, job: &Job<'_>, scratch: &mut Scratch) -> Result<bool> {
         if scratch.own > MAX_ARGS {
             return Err(Error::limit("buffer arguments", scratch.own as u64, MAX_ARGS as u64));
@@ -233,10 +234,16 @@ impl Scheduler {
         scratch.conflicts.clear();
         for (position, arg) in scratch.args[..scratch.own].iter().enumerate() {
             let at_position = |error| at_argument(error, position);
-            if checks || self.buffers.is_forged(arg.buffer) {
-                self.check(endpoint, arg).map_err(at_position)?;
-            }
-            let Some(buffer) = self.buffers.get(arg.buffer) else { continue };
+            let buffer = if checks {
+                self.buffers.check(&self.plane, endpoint, arg).map_err(at_position)?
+            } else if let Some(buffer) = self.buffers.get(arg.buffer) {
+                buffer
+            } else {
+                if self.buffers.is_forged(arg.buffer) {
+                    self.check(endpoint, arg).map_err(at_position)?;
+                }
+                continue;
+            };
             let Some(range) = buffer.tracked_range(arg) else { continue };
             if !is_service && !buffer.holds.admit(arg).map_err(at_position)? {
                 return Ok(false);
@@ -272,7 +279,7 @@ impl Scheduler {
     }
 
     /// Records and publishes what `prepare` left in the scratch space.
-    #[inline]
+    #[inline(always)]
     fn commit(
         &mut self,
         jobs: &[Job<'_>],

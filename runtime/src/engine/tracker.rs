@@ -56,6 +56,9 @@ impl Conflicts {
     /// Keeps every producer once, and of the rest only the last on each stream but `own`.
     #[inline]
     pub(super) fn reduce(&mut self, own: Option<usize>) {
+        if self.waits.is_empty() {
+            return;
+        }
         self.waits.retain(|wait| wait.for_data || Some(wait.task.stream()) != own);
         if self.waits.len() > 1 {
             self.waits.sort_unstable_by_key(|wait| {

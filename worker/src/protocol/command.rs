@@ -166,7 +166,7 @@ pub struct Draft<'a> {
 
 impl Draft<'_> {
     /// Appends the command to `words`.
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, words: &mut Vec<u64>) {
         let flags = self.state.map_or(0, |_| HAS_STATE) | self.ranks.map_or(0, |_| IN_GROUP);
         words.push(
@@ -219,11 +219,8 @@ fn decode_arg(&[packed, generation, offset, len]: &[u64; ARG_WORDS]) -> Arg {
         slot: (packed >> 18) as u32 & 0x3f_ffff,
         generation,
     };
-    let access = match packed >> 16 & 3 {
-        0 => Access::Read,
-        1 => Access::Write,
-        _ => Access::ReadWrite,
-    };
+    let access =
+        [Access::Read, Access::Write, Access::ReadWrite][(packed as usize >> 16 & 3).min(2)];
     Arg::new(buffer, offset, len, ElementType::from_bits(packed as u16), access)
 }
 
@@ -311,7 +308,7 @@ impl<'a> Command<'a> {
     }
 
     /// Reads a command that takes up all of `words`.
-    #[inline]
+    #[inline(always)]
     pub fn decode(words: &'a [u64]) -> Result<Self> {
         let first = std::array::from_fn(|index| words.get(index).copied().unwrap_or(0));
         let shape = Shape::of(first);

@@ -19,13 +19,22 @@ fn gigabytes_per_second(bytes: usize, work: impl FnOnce() -> Result<()>) -> Resu
 pub fn copy() -> Result<Vec<Row>> {
     const BYTES: usize = 64 * MIB;
     let runtime = Runtime::builder().chips(Cpu, 1).start()?;
-    let (chip, from, mut to) = (runtime.chip(0)?, vec![1u8; BYTES], vec![2u8; BYTES]);
-    let (source, destination) = (runtime.fork_shm_from(&from)?, chip.device_malloc(BYTES)?);
-    let subject =
-        || gigabytes_per_second(BYTES, || Ok(chip.copy(&source, &destination)?.wait()?));
+    let chip = runtime.chip(0)?;
+    // Fresh memory for each turn, since where its pages lie changes the rate by half. The first copy faults them in.
+    fn second_of_two(mut copy: impl FnMut() -> Result<()>) -> Result<f64> {
+        copy()?;
+        gigabytes_per_second(BYTES, copy)
+    }
+    let subject = || {
+        let (source, destination) = (runtime.fork_shm::<u8>(BYTES)?, chip.device_malloc(BYTES)?);
+        runtime.sync()?;
+        chip.fill(&source, 1)?;
+        second_of_two(|| Ok(chip.copy(&source, &destination)?.wait()?))
+    };
     let baseline = || {
-        gigabytes_per_second(BYTES, || {
-            black_box(&mut to).copy_from_slice(&from);
+        let (from, mut to) = (vec![1u8; BYTES], vec![0u8; BYTES]);
+        second_of_two(|| {
+            black_box(&mut to).copy_from_slice(black_box(&from));
             Ok(())
         })
     };
