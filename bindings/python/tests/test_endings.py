@@ -4,6 +4,7 @@ import ctypes
 import os
 import resource
 import signal
+import sys
 import time
 from concurrent import futures
 from pathlib import Path
@@ -148,3 +149,13 @@ def test_a_forked_copy_is_refused_and_its_exit_harms_nothing():
             print(os.path.exists("/dev/shm" + named.name), rt.hosts[0].submit(len, named).result())
     """)
     assert output.split() == ["CLOSED"] * 3 + ["1", "True", "1"]
+
+
+@pytest.mark.parametrize("leave, status", [(int, 0), (lambda: sys.exit(7), 7), (lambda: 1 / 0, 1)])
+def test_a_kernels_forked_child_exits_and_never_answers_for_the_worker(rt, leave, status):
+    def fork():
+        if (child := os.fork()) == 0:
+            return leave()
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), os.getpid()
+
+    assert rt.hosts[0].submit(fork).result(DEADLINE) == (status, rt.hosts[0].pid)

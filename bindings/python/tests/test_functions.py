@@ -81,6 +81,60 @@ def test_a_scripts_globals_and_redefinitions_are_seen():
     assert output.split() == ["0", "0", "1", "1", "2", "2", "new"]
 
 
+def test_changes_to_a_scripts_classes_and_to_what_their_methods_use_are_seen():
+    output = run_script("""
+        import dataclasses
+        class Settings:
+            @property
+            def doubled(self): return 2 * scale
+            def __call__(self): return scale
+        @dataclasses.dataclass(slots=True)
+        class Slotted:
+            rate: int
+        def tagged(): return tagged.rate
+        class Constants: pass
+        settings, slotted = Settings(), Slotted(0)
+        kernels = lambda: Constants.rate, settings, lambda: slotted.rate, tagged
+        with chipfork.Runtime(hosts=1) as rt:
+            for scale in 1, 2, 1:
+                Constants.rate = slotted.rate = tagged.rate = scale
+                for kernel in *kernels, lambda: Settings().doubled:
+                    print(rt.hosts[0].submit(kernel).result(), end="")
+    """)
+    assert output == "111122222411112"
+
+
+def test_a_result_leaves_the_scripts_class_as_it_is():
+    output = run_script("""
+        class Result:
+            made = []
+            def scaled(self): return scale
+        def kernel():
+            class Local:
+                origin = "worker"
+            return Result(), Local()
+        scale, made = 1, Result.made
+        with chipfork.Runtime(hosts=1) as rt:
+            result, local = rt.hosts[0].submit(kernel).result()
+        scale = 2
+        print(type(result) is Result, Result.made is made, result.scaled(), local.origin)
+    """)
+    assert output.split() == ["True", "True", "2", "worker"]
+
+
+def test_a_scripts_cached_function_travels_and_keeps_a_cache_in_the_worker():
+    output = run_script("""
+        import functools
+        @functools.cache
+        def power(n): return base * power(n - 1) if n else 1
+        def kernel(): return power(3), power.cache_info().hits
+        with chipfork.Runtime(hosts=1) as rt:
+            for base in 2, 2, 3:
+                print(*rt.hosts[0].submit(kernel).result())
+    """)
+    assert output.splitlines() == ["8 0", "8 1", "27 0"]
+
+
 def test_lambdas_made_in_a_loop_keep_their_own_values_within_bounded_memory(rt):
     tasks = [rt.hosts[0].submit(lambda number=number: number) for number in range(2500)]
     assert [task.result() for task in tasks] == list(range(2500))

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import chipfork
-import chipfork.testing
 from rig import DEADLINE, failure, held, refused, value
 
 

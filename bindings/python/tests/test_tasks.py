@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent import futures
@@ -70,6 +71,14 @@ def test_a_cancelled_task_never_runs(rt):
     rt.sync()
     eventually(lambda: seen == [task])
     assert view[0] == 0
+
+
+def test_a_callback_that_exits_does_not_stop_later_ones(rt):
+    host, seen = rt.hosts[0], []
+    with held(rt, host):
+        host.submit(int).add_done_callback(lambda _: sys.exit())
+        host.submit(int).add_done_callback(seen.append)
+    eventually(lambda: seen)
 
 
 def test_threads_share_tasks_while_callbacks_fire_once(rt):

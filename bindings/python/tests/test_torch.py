@@ -66,6 +66,17 @@ def test_a_captured_tensor_that_changes_in_place_is_sent_again(rt):
     assert (before, value(rt.chips[0], total)) == (2, 4)
 
 
+def test_a_captured_module_whose_weights_change_is_sent_again(rt):
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))
+
+    def forward():
+        return model(torch.ones(1)).item()
+
+    for weight in 1.0, 2.0:
+        model.load_state_dict({"0.weight": torch.full((1, 1), weight)})
+        assert value(rt.chips[0], forward) == weight
+
+
 def test_a_module_hands_out_its_weights(rt):
     class Layer(torch.nn.Linear):
         def weights(self):

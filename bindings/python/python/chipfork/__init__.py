@@ -3,6 +3,7 @@
 Start at `Runtime`. Importing this does not import NumPy, so a worker's environment comes first.
 """
 
+from . import testing
 from ._buffer import Buffer, Window, inout, out
 from ._context import Context, DeviceArray, context, offer
 from ._errors import Error
@@ -38,4 +39,5 @@ __all__ = [
     "offer",
     "out",
     "per_rank",
+    "testing",
 ]

@@ -8,10 +8,10 @@ import sys
 from collections import deque
 from collections.abc import Callable, Collection
 from operator import is_
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-import cloudpickle
+from ._pickling import CACHED, is_imported
 
 Guard = Callable[[], bool]
 """Says whether one captured thing is as it was."""
@@ -35,10 +35,18 @@ def guards_of(function: object) -> list[Guard]:
 
 def _watch(value: Any, root: object, guards: list[Guard]) -> Collection[object]:
     """Adds the guards of `value` itself, and returns what it holds."""
-    if isinstance(value, type | ModuleType):
+    if isinstance(value, ModuleType):
         return ()
+    if isinstance(value, type):
+        return () if is_imported(value) else _watch_class(value, guards)
     if isinstance(value, FunctionType):
-        return () if _is_imported(value) else _watch_function(value, root, guards)
+        return () if is_imported(value) else _watch_function(value, root, guards)
+    if type(value) is CACHED:
+        return () if is_imported(value) else [value.__wrapped__]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return value.fget, value.fset
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
     if isinstance(value, functools.partial):
@@ -60,9 +68,9 @@ def _watch(value: Any, root: object, guards: list[Guard]) -> Collection[object]:
         if not value.is_inference():
             version = value._version
             guards.append(lambda: value._version == version)
-    elif hasattr(value, "__dict__") and _is_pickled_by_attributes(type(value)):
-        return [vars(value)]
-    return ()
+    elif _is_pickled_by_attributes(type(value)):
+        return type(value), getattr(value, "__dict__", None), *_watch_slots(value, guards)
+    return [type(value)]
 
 
 def _loaded(module: str, name: str) -> Any:
@@ -73,7 +81,23 @@ def _loaded(module: str, name: str) -> Any:
 def _is_pickled_by_attributes(kind: type) -> bool:
     hooks = "__reduce_ex__", "__reduce__", "__getstate__"
     is_plain = all(getattr(kind, hook) is getattr(object, hook) for hook in hooks)
-    return is_plain or kind.__name__ == "SimpleNamespace"
+    return is_plain or issubclass(kind, (SimpleNamespace, _loaded("torch.nn", "Module")))
+
+
+def _watch_class(kind: type, guards: list[Guard]) -> list[object]:
+    _watch_items(vars(kind).values(), guards)
+    # Python's own records, such as a dataclass's fields, are large and do not change.
+    own = (it for name, it in vars(kind).items() if callable(it) or not name.startswith("__"))
+    return [*kind.__bases__, *own]
+
+
+def _watch_slots(value: object, guards: list[Guard]) -> list[object]:
+    # Pickling, which comes first, leaves this list in the class.
+    names = vars(type(value)).get("__slotnames__", ())
+    copy = [getattr(value, name, _ABSENT) for name in names]
+    if names:
+        guards.append(lambda: all(map(is_, (getattr(value, it, _ABSENT) for it in names), copy)))
+    return copy
 
 
 def _watch_items(items: Collection[object], guards: list[Guard]) -> list[object]:
@@ -93,6 +117,7 @@ def _watch_function(function: FunctionType, root: object, guards: list[Guard]) -
     return [
         function.__defaults__,
         function.__kwdefaults__,
+        function.__dict__ or None,
         *(watch(functools.partial(function.__globals__.get, name, _ABSENT)) for name in names),
         *(watch(functools.partial(_contents, cell)) for cell in cells),
     ]
@@ -110,15 +135,3 @@ def _global_names(code: CodeType) -> frozenset[str]:
     loads = ("LOAD_GLOBAL", "LOAD_NAME")
     own = frozenset(step.argval for step in dis.get_instructions(code) if step.opname in loads)
     return own.union(*(_global_names(it) for it in code.co_consts if isinstance(it, CodeType)))
-
-
-def _is_imported(function: FunctionType) -> bool:
-    """Whether only its name travels, so that a worker uses its own copy of the module."""
-    module = function.__module__ or "__main__"
-    by_value = cloudpickle.list_registry_pickle_by_value()
-    if module == "__main__" or any(f"{module}.".startswith(f"{name}.") for name in by_value):
-        return False
-    found: object = sys.modules.get(module)
-    for name in function.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is function

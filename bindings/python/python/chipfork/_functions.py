@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from . import _native
 from ._captures import Guard, guards_of
 from ._errors import invalid
-from ._pickling import pickle_definition, search_path
+from ._pickling import carries_a_class, pickle_definition, search_path
 
 _MOST_FUNCTIONS = 1024
 # Pickles up to this size are kept, to recognise an equal function that is made anew.
@@ -66,7 +66,9 @@ class Functions:
         pickled = pickle.dumps(search_path()) + pickle_definition(function)
         guards = guards_of(function)
         name = name or str(getattr(function, "__name__", type(function).__name__))
-        kernel = (self._send_small if len(pickled) <= _SMALL_PICKLE else self._send)(name, pickled)
+        # A worker has one copy of a class, which only unpickling puts back as it was.
+        is_reusable = len(pickled) <= _SMALL_PICKLE and not carries_a_class(pickled)
+        kernel = (self._send_small if is_reusable else self._send)(name, pickled)
 
         sent = self._sent
         if len(sent) >= _MOST_FUNCTIONS:

@@ -6,19 +6,66 @@ import functools
 import io
 import marshal
 import os
+import pickle
 import sys
+import weakref
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 import cloudpickle
 
+CACHED = type(functools.cache(int))
+# The function of cloudpickle's that sets the attributes of a class that travels by value.
+_FILLS_A_CLASS = "_class_setstate"
+_IMMUTABLE_TYPE = 1 << 8
+
+_sent_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: object) -> Any:
+    def reducer_override(self, value: Any) -> Any:
         # cloudpickle may drop the file's name, which a traceback needs.
         if type(value) is CodeType:
             return marshal.loads, (marshal.dumps(value, 2),)
-        return super().reducer_override(value)
+        if type(value) is CACHED and not is_imported(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type):
+            _sent_classes.add(value)
+        return reduced
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+class ResultUnpickler(pickle.Unpickler):
+    """Leaves our own classes alone. cloudpickle would overwrite them with the worker's copies."""
+
+    def find_class(self, module: str, name: str, /) -> Any:
+        found = super().find_class(module, name)
+        if name == _FILLS_A_CLASS:
+            return lambda kind, state: kind if kind in _sent_classes else found(kind, state)
+        return found
+
+
+def carries_a_class(pickled: bytes) -> bool:
+    return _FILLS_A_CLASS.encode() in pickled
+
+
+def is_imported(definition: Any) -> bool:
+    """Whether only its name travels, so that a worker uses its own copy of the module."""
+    if isinstance(definition, type) and definition.__flags__ & _IMMUTABLE_TYPE:
+        return True
+    module = definition.__module__ or "__main__"
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    if module == "__main__" or any(f"{module}.".startswith(f"{name}.") for name in by_value):
+        return False
+    found: object = sys.modules.get(module)
+    for name in getattr(definition, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found is definition
 
 
 def pickle_definition(definition: object) -> bytes:

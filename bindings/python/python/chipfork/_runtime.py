@@ -7,7 +7,8 @@ import json
 import marshal
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from . import _layout, _native, _supervisor
 from ._buffer import Buffer, copy_ends
@@ -207,7 +208,8 @@ def _variables(place: tuple[bool, int] | None, variables: Environment) -> list[t
     return [(place, key, value) for key, value in variables.items()]
 
 
-class Event(NamedTuple):
+@dataclass(frozen=True)
+class Event:
     """A worker's death, or its replacement's readiness."""
 
     kind: Literal["died", "replaced"]

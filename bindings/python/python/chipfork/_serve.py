@@ -8,8 +8,9 @@ import marshal
 import os
 import pickle
 import sys
+import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _context, _objects
 from ._context import Context, argument, lent, own_values
@@ -21,12 +22,14 @@ _MOST_FUNCTION_BYTES = 256 << 20
 
 _functions: dict[int, Callable[..., Any]] = {}
 _sizes: dict[int, int] = {}
+_is_a_fork = False
 
 
 def start(
     identity: tuple[bool, int, int, int, int], environment: list[tuple[str, str]], setup: bytes
 ) -> None:
     os.environ.update({key: value for key, value in environment if os.getenv(key) != value})
+    os.register_at_fork(after_in_child=_note_fork)
     _reseed()
     backend, hook = marshal.loads(setup)
     is_chip, *numbers = identity
@@ -38,6 +41,26 @@ def start(
             worker.state = pickle.loads(hook)(worker)
     finally:
         _flush()
+        if _is_a_fork:
+            _exit_fork(sys.exception())
+
+
+def _note_fork() -> None:
+    global _is_a_fork
+    _is_a_fork = True
+
+
+def _exit_fork(raised: BaseException | None) -> NoReturn:
+    """A child that a kernel or hook has forked would otherwise go on as a second worker."""
+    try:
+        if raised is None:
+            os._exit(0)
+        if isinstance(raised, SystemExit) and isinstance(raised.code, int | None):
+            os._exit(raised.code or 0)
+        traceback.print_exception(raised)
+        _flush()
+    finally:
+        os._exit(1)
 
 
 def _reseed() -> None:
@@ -73,6 +96,8 @@ def run(serial: int, payload: bytes) -> bytes:
         while lent:
             lent.pop().setflags(write=False)
         _flush()
+        if _is_a_fork:
+            _exit_fork(sys.exception())
 
 
 def _unpickle(payload: bytes) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import os
-import pickle
 import threading
+import traceback
 import warnings
 import weakref
 from collections import deque
@@ -17,6 +18,7 @@ from . import _layout, _native
 from ._buffer import Buffer
 from ._errors import Error, invalid
 from ._functions import Functions
+from ._pickling import ResultUnpickler
 
 _ABANDONED_GRACE = 1.0
 _STOP = 0
@@ -54,10 +56,16 @@ class Watcher:
 
     def _run(self) -> None:
         while _STOP not in (keys := self._native.take()):
-            for key in keys:
+            self._look_at_all(keys)
+        self._look_at_all(list(self._watched))
+
+    def _look_at_all(self, keys: list[int]) -> None:
+        for key in keys:
+            try:
                 self._look(key)
-        for key in list(self._watched):
-            self._look(key)
+            except BaseException:
+                # A callback's `sys.exit` must not end the thread that all other tasks rely on.
+                traceback.print_exc()
 
     def stop(self) -> None:
         """The thread settles what is left and ends. Its callbacks may be waiting for our caller."""
@@ -108,7 +116,7 @@ class Session:
     def unpickle(self, reply: bytes) -> Any:
         token = _receiving.set(self)
         try:
-            return pickle.loads(reply)
+            return ResultUnpickler(io.BytesIO(reply)).load()
         except Error:
             raise
         except Exception as raised:
