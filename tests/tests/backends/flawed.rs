@@ -106,7 +106,8 @@ unsafe impl Device for FlawedChip {
             Flaw::CompilesWithoutLog if program.is_source => {
                 Err(Error::new(Code::KernelCompileFailed, "no"))
             }
-            _ => self.1.load(program),
+            // SAFETY: the caller's promise.
+            _ => unsafe { self.1.load(program) },
         }
     }
 }
