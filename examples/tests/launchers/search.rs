@@ -82,11 +82,12 @@ fn distilgpt2_matches_numpy_on_one_two_and_three_chips_and_on_opencl() {
         cases: [Case; 4],
     }
 
-    let Some(model) = env::var_os("CHIPFORK_DISTILGPT2") else {
-        let advice = "set CHIPFORK_DISTILGPT2 to the path that .ci/fetch-model prints";
+    let Some(folder) = env::var_os("CHIPFORK_DISTILGPT2") else {
+        let advice = "set CHIPFORK_DISTILGPT2 to the folder that .ci/fetch-model prints";
         assert!(env::var_os("CI").is_none(), "CI must run this test: {advice}");
         return say_skipped(advice);
     };
+    let model = Path::new(&folder).join("model.safetensors");
     let reference: Reference =
         serde_json::from_slice(&fs::read(data("distilgpt2-search.json")).unwrap()).unwrap();
     let environments = pocl_environments();
