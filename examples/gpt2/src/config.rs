@@ -1,0 +1,116 @@
+//! A model's `config.json`.
+
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::Result;
+
+/// No product of two sizes can then overflow.
+const MAX_SIZE: usize = 1 << 24;
+
+/// The names and defaults are those of transformers' `GPT2Config`.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    pub n_embd: usize,
+    pub n_head: usize,
+    n_inner: Option<usize>,
+    pub n_layer: usize,
+    pub n_positions: usize,
+    pub vocab_size: usize,
+    pub layer_norm_epsilon: f32,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            n_embd: 768,
+            n_head: 12,
+            n_inner: None,
+            n_layer: 12,
+            n_positions: 1024,
+            vocab_size: 50257,
+            layer_norm_epsilon: 1e-5,
+        }
+    }
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(path).map_err(|error| format!("{}: {error}", path.display()).into())
+    }
+
+    fn parse(path: &Path) -> Result<Self> {
+        let text = std::fs::read_to_string(path)?;
+        let settings: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+        // Any other value would need other arithmetic.
+        for (key, supported) in [
+            ("model_type", vec![json!("gpt2")]),
+            ("activation_function", vec![json!("gelu_new"), json!("gelu_pytorch_tanh")]),
+            ("scale_attn_weights", vec![json!(true)]),
+            ("scale_attn_by_inverse_layer_idx", vec![json!(false)]),
+            ("tie_word_embeddings", vec![json!(true)]),
+        ] {
+            if let Some(value) = settings.get(key).filter(|value| !supported.contains(value)) {
+                return Err(format!("{key} is {value}, but only {} works", supported[0]).into());
+            }
+        }
+        let config: Self = serde_json::from_value(settings)?;
+        for (key, size) in [
+            ("n_embd", config.n_embd),
+            ("n_head", config.n_head),
+            ("n_inner", config.neurons()),
+            ("n_layer", config.n_layer),
+            ("n_positions", config.n_positions),
+            ("vocab_size", config.vocab_size),
+        ] {
+            if !(1..=MAX_SIZE).contains(&size) {
+                return Err(format!("{key} is {size}, but must be 1 to {MAX_SIZE}").into());
+            }
+        }
+        let Self { n_embd, n_head, .. } = config;
+        if !n_embd.is_multiple_of(n_head) {
+            return Err(format!("n_embd, {n_embd}, is no multiple of n_head, {n_head}").into());
+        }
+        Ok(config)
+    }
+
+    /// The width of the MLP's hidden layer.
+    pub fn neurons(&self) -> usize {
+        self.n_inner.unwrap_or(self.n_embd.saturating_mul(4))
+    }
+
+    pub fn check_chips(&self, chips: usize) -> Result<()> {
+        for (count, what) in [
+            (self.n_head, "attention heads"),
+            (self.neurons(), "MLP neurons"),
+            (self.vocab_size, "tokens"),
+        ] {
+            if chips > count {
+                let problem = format!("{chips} chips cannot share the model's {count} {what}");
+                return Err(format!("{problem}; use 1 to {count} chips").into());
+            }
+        }
+        Ok(())
+    }
+
+    pub fn check_prompt(&self, prompt: &[u32], new_tokens: usize) -> Result<()> {
+        let Self { n_positions, vocab_size, .. } = *self;
+        let problem = if prompt.is_empty() {
+            "the prompt is empty once tokenised".to_owned()
+        } else if prompt.len().saturating_add(new_tokens) > n_positions {
+            format!(
+                "the prompt's {} tokens and {new_tokens} new ones exceed the model's context \
+                 length of {n_positions}; shorten the prompt or lower --tokens",
+                prompt.len()
+            )
+        } else if let Some(token) = prompt.iter().find(|token| **token as usize >= vocab_size) {
+            format!("the tokenizer gives token {token}, but the model's vocab_size is {vocab_size}")
+        } else {
+            return Ok(());
+        };
+        Err(problem.into())
+    }
+}

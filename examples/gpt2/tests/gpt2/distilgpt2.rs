@@ -1,0 +1,77 @@
+//! The real model. `data/distilgpt2.json` holds what Hugging Face's transformers 5.17.0 makes, greedily
+//! and in float32, with Hugging Face's distilbert/distilgpt2 (Apache-2.0).
+
+use std::env;
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use chipfork::WorkerId;
+use chipfork::inspect::{TaskState, WorkerSnapshot};
+use serde::Deserialize;
+
+use crate::kills::{Victim, assert_unharmed};
+use crate::{generate, gpt2};
+
+#[derive(Deserialize)]
+struct Case {
+    prompt: String,
+    token_ids: Vec<u32>,
+    text: String,
+}
+
+#[derive(Deserialize)]
+struct Reference {
+    cases: [Case; 3],
+}
+
+fn model_and_cases() -> Option<(OsString, [Case; 3])> {
+    let Some(folder) = env::var_os("CHIPFORK_DISTILGPT2") else {
+        let advice = "set CHIPFORK_DISTILGPT2 to the folder that .ci/fetch-model prints";
+        assert!(env::var_os("CI").is_none(), "CI must run this test: {advice}");
+        // Not `eprintln!`, whose output the test runner would hide.
+        let test = std::thread::current();
+        let _ = writeln!(io::stderr(), "skipped {}: {advice}", test.name().unwrap_or("a test"));
+        return None;
+    };
+    let reference: Reference =
+        serde_json::from_str(include_str!("../data/distilgpt2.json")).unwrap();
+    Some((folder, reference.cases))
+}
+
+/// Also true afterwards, in case the test is too slow to see it.
+fn has_begun_loading(worker: &WorkerSnapshot) -> bool {
+    let main = &worker.streams[0];
+    main.ended > 0 || main.current.as_ref().is_some_and(|task| task.state == TaskState::Running)
+}
+
+#[test]
+fn one_two_and_three_chips_give_the_tokens_of_transformers() {
+    let Some((model, cases)) = model_and_cases() else { return };
+    for case in cases {
+        for chips in 1..=3 {
+            let (report, _) =
+                generate(&mut gpt2(&model, &case.prompt, &format!("--chips {chips}")));
+            assert_eq!((&report.token_ids, &report.text), (&case.token_ids, &case.text));
+        }
+    }
+}
+
+#[test]
+fn kills_at_several_positions_change_no_logit_and_read_no_weight() {
+    let Some((model, [case, ..])) = model_and_cases() else { return };
+    let unkilled = generate(&mut gpt2(&model, &case.prompt, ""));
+    assert_eq!(unkilled.0.token_ids, case.token_ids);
+    for (chip, after) in [(1, 0), (0, 1), (1, 13), (0, 31)] {
+        let options = format!("--kill-chip {chip} --after-tokens {after}");
+        assert_unharmed(&generate(&mut gpt2(&model, &case.prompt, &options)), &unkilled, 1);
+    }
+
+    // From outside. Only the reads that this kill wastes are repeated.
+    let victim = Victim::start(&mut gpt2(&model, &case.prompt, ""));
+    victim.kill(WorkerId::Chip(1), has_begun_loading);
+    let mut killed = victim.finish();
+    let once = unkilled.0.weight_bytes_read;
+    assert!((once..=once + once / 2).contains(&killed.0.weight_bytes_read), "{:?}", killed.0);
+    killed.0.weight_bytes_read = once;
+    assert_unharmed(&killed, &unkilled, 1);
+}
