@@ -37,6 +37,8 @@ mod kernel;
 mod launch;
 mod memory;
 mod movement;
+#[cfg(feature = "mpi")]
+pub mod mpi;
 mod procfs;
 mod restart;
 mod runtime;

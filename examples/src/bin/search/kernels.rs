@@ -13,6 +13,12 @@ pub struct Match {
     score: f64,
 }
 
+#[cfg(feature = "mpi")]
+impl Match {
+    /// Comes after every real match.
+    pub const WORST: Self = Self { row: u64::MAX, score: f64::NEG_INFINITY };
+}
+
 /// On each chip: the best matches in a `shard` that begins at row `first`.
 pub fn score(shard: &[f32], first: usize, query: &[f32], best: Out<Match>) -> Result<(), String> {
     keep_best_if_finite(score_rows(shard, first, query), best)

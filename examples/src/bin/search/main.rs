@@ -2,9 +2,12 @@
 
 mod input;
 mod kernels;
+#[cfg(feature = "mpi")]
+mod nodes;
 mod score;
 
 use std::io::{self, ErrorKind, Write};
+use std::ops::Range;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -14,6 +17,8 @@ use clap::Parser;
 
 use input::Input;
 use kernels::Match;
+#[cfg(feature = "mpi")]
+use nodes::find;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -43,10 +48,23 @@ struct Options {
     json: bool,
 }
 
-/// Returns the best `top` matches, best first.
-fn search(rt: &Runtime, input: &Input, query: &[f32], top: usize) -> Result<Buffer<Match>> {
-    let (rows, chips) = (input.rows(), rt.chips().len());
-    let first_row = |chip: usize| rows * chip / chips;
+/// The best matches, and what was searched for them.
+struct Found {
+    input: Input,
+    query: Vec<f32>,
+    best: Buffer<Match>,
+}
+
+/// Returns the best `top` matches among `rows`, best first.
+fn search(
+    rt: &Runtime,
+    input: &Input,
+    rows: Range<usize>,
+    query: &[f32],
+    top: usize,
+) -> Result<Buffer<Match>> {
+    let chips = rt.chips().len();
+    let first_row = |chip: usize| rows.start + rows.len() * chip / chips;
     let kept_by = |chip: usize| top.min(first_row(chip + 1) - first_row(chip));
 
     // FORK_SHM: every worker reads the query in place.
@@ -75,7 +93,7 @@ fn search(rt: &Runtime, input: &Input, query: &[f32], top: usize) -> Result<Buff
 
     // POSIX_SHM: other programs could open the result by name. The merge reads what the chips
     // write, so it waits for them by itself.
-    let best = rt.posix_shm::<Match>(top.min(rows))?;
+    let best = rt.posix_shm::<Match>(top.min(rows.len()))?;
     let merging = rt.chip(0)?.submit(&rt.kernel(kernels::merge)?, (&candidates, &best));
 
     // In this order, the first error is the cause of any others.
@@ -96,21 +114,36 @@ fn trespass(rt: &Runtime) -> Result<chipfork::Error> {
     Ok(outcome.err().ok_or("another worker has read chip 0's private memory")?)
 }
 
-/// Returns the text to print.
-fn run(options: &Options) -> Result<String> {
+/// Returns the matrix and the query.
+fn open(options: &Options) -> Result<(Input, Vec<f32>)> {
     let input = match &options.file {
         Some(path) => Input::open(path, options.tensor.as_deref())?,
         None => Input::generate(),
     };
     let query = input.row(options.row)?;
+    Ok((input, query))
+}
 
+/// Searches on this machine alone, which always gets the answer.
+#[cfg(not(feature = "mpi"))]
+fn find(rt: &Runtime, options: &Options) -> Result<Option<Found>> {
+    let (input, query) = open(options)?;
+    let best = search(rt, &input, 0..input.rows(), &query, options.top)?;
+    Ok(Some(Found { input, query, best }))
+}
+
+/// Returns the text to print.
+fn run(options: &Options) -> Result<String> {
     let chips = match (options.chips, options.backend) {
         (Some(chips), _) => chips.into(),
         (None, BuiltIn::Cpu) => 2,
         (None, backend) => list_chips(backend)?.len().min(2),
     };
     let rt = Runtime::builder().hosts(1).chips(options.backend, chips).start()?;
-    let best = search(&rt, &input, &query, options.top)?;
+    let Some(Found { input, query, best }) = find(&rt, options)? else {
+        rt.close()?;
+        return Ok(String::new());
+    };
     let report = rt.kernel(kernels::report)?;
     let mut text = rt.host(0)?.submit(&report, (&best, options.json))?.wait()?;
 
