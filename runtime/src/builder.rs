@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,7 +21,7 @@ use serde::de::DeserializeOwned;
 use tracing::level_filters::LevelFilter;
 
 use crate::backend::Backend;
-use crate::engine::{self, Core, Settings};
+use crate::engine::{self, Core, Settings, TraceFile};
 use crate::kernel::{self, Hook};
 use crate::param::Function;
 use crate::supervisor::control::{Inheritance, Setup};
@@ -45,6 +46,7 @@ pub struct Builder {
     start_timeout: Duration,
     stop_grace: Duration,
     check_on_submit: bool,
+    trace: Option<PathBuf>,
     supervisor_command: Option<Command>,
     inheritance: Inheritance,
     inherited_names: Vec<&'static str>,
@@ -66,6 +68,7 @@ impl Builder {
             start_timeout: Duration::from_secs(60),
             stop_grace: Duration::from_millis(200),
             check_on_submit: true,
+            trace: None,
             supervisor_command: None,
             inheritance: Inheritance::default(),
             inherited_names: Vec::new(),
@@ -202,6 +205,15 @@ impl Builder {
         self
     }
 
+    /// Records every task, copy, wait, refusal and restart in a timeline at `path`, which Perfetto
+    /// opens. The file is replaced at the start, and whole after the close.
+    ///
+    /// The start gives `IO` if it cannot be made, and the close if it could not be written.
+    pub fn trace(mut self, path: impl Into<PathBuf>) -> Self {
+        self.trace = Some(path.into());
+        self
+    }
+
     /// The program that becomes the supervisor, where chipfork is not part of `/proc/self/exe`.
     ///
     /// # Safety
@@ -286,6 +298,7 @@ impl Builder {
         hooks: [Option<Recipe<chipfork_worker::context::InitFn>>; 2],
     ) -> Result<Runtime> {
         let arena_bytes = self.check()?;
+        let trace = self.trace.take().map(TraceFile::create).transpose()?;
         let deadline = engine::after(self.start_timeout);
         let (memory, copy_engines) = (self.chip_memory, self.copy_engines);
         let chip =
@@ -303,6 +316,7 @@ impl Builder {
         let (family, identity) = (random()?, random()?);
         let (plane, files) = Plane::create(self.layout, family, identity as u32 % 0xff_ffff)
             .map_err(|cause| Error::system("make the control plane", cause))?;
+        plane.set(Header::Tracing, trace.is_some().into());
         engine::publish_level(&plane, LevelFilter::current());
         let (connection, arena) = supervisor::launch(start, &setup, &files, arena_bytes, deadline)
             .inspect_err(|_| named::remove_family(family))?;
@@ -317,7 +331,7 @@ impl Builder {
             generation: identity >> 33 << 32,
         };
         let connection = Arc::new(connection);
-        let runtime = Core::new(self.token, plane, arena, connection.clone(), settings)
+        let runtime = Core::new(self.token, plane, arena, connection.clone(), settings, trace)
             .and_then(|core| Runtime::new(Arc::new(core), connection.clone(), files));
         let runtime = runtime.inspect_err(|_| {
             connection.kill();

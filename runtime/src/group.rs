@@ -78,9 +78,11 @@ impl Group {
             .iter()
             .zip(&mut packets)
             .try_for_each(|(arguments, packet)| arguments.pack(packet))?;
-        let jobs = self.chips.iter().zip(&packets).map(|(chip, packet)| {
-            chip.kernel_job(kernel.dynamic(), &packet.args, &packet.payload, packet.state)
-        });
+        let jobs = self
+            .chips
+            .iter()
+            .zip(&packets)
+            .map(|(chip, packet)| chip.packet_job(kernel.dynamic(), packet));
         self.push(&jobs.collect::<Result<Vec<_>>>()?, false)
     }
 

@@ -5,9 +5,10 @@ use chipfork_worker::codec;
 use chipfork_worker::protocol::{LaunchPayload, Op};
 use smallvec::SmallVec;
 
-use crate::engine::Job;
+use crate::engine::{Attachment, InputId, Job};
 use crate::{
-    Access, Arg, Buffer, DynamicKernel, Error, Grid, Pod, Program, Result, Runtime, Stream, Task,
+    Access, Arg, Buffer, DynamicKernel, Error, Grid, Input, Pod, Program, Result, Runtime, Stream,
+    Task,
 };
 
 /// A [`Program`] that the runtime's chips can launch.
@@ -22,6 +23,7 @@ pub struct LaunchArg<'a>(Kind<'a>);
 enum Kind<'a> {
     Buffer(Arg),
     Value(&'a [u8]),
+    Input(InputId),
 }
 
 impl<'a> LaunchArg<'a> {
@@ -48,6 +50,11 @@ impl<'a> LaunchArg<'a> {
     /// A value whose type is known only at run time.
     pub fn bytes(value: &'a [u8]) -> Self {
         Self(Kind::Value(value))
+    }
+
+    /// A value that each launch of a graph sets: a number, or the bytes of an `Input<[u8]>`.
+    pub fn input<T: ?Sized>(input: Input<T>) -> Self {
+        Self(Kind::Input(input.id))
     }
 }
 
@@ -82,7 +89,7 @@ impl Stream {
     ///
     /// # Safety
     /// The kernel must take just these arguments, and on this grid touch nothing but them, as their
-    /// access says. A module must be well formed.
+    /// access says; in a graph, whatever its inputs are set to. A module must be well formed.
     pub unsafe fn launch(
         &self,
         kernel: &DeviceKernel,
@@ -94,6 +101,7 @@ impl Stream {
             return Err(Error::invalid(format!("a block of {:?} threads has none", grid.threads)));
         }
         let (mut payload, mut args) = (LaunchPayload::new(&grid), SmallVec::<[Arg; 8]>::new());
+        let mut inputs = Vec::new();
         for argument in arguments {
             match argument.0 {
                 Kind::Buffer(arg) => {
@@ -101,11 +109,13 @@ impl Stream {
                     payload.push_buffer();
                 }
                 Kind::Value(value) => payload.push_value(value)?,
+                Kind::Input(id) => inputs.push((id, payload.as_bytes().len())),
             }
         }
         self.push(Job {
             operand: kernel.0.index,
             payload: payload.as_bytes(),
+            attachment: Attachment::inputs(&inputs),
             ..self.job(Op::Launch, &args)
         })
     }

@@ -30,6 +30,7 @@ mod collective;
 pub mod conformance;
 mod engine;
 mod event;
+mod graph;
 mod group;
 pub mod inspect;
 mod interrupt;
@@ -61,6 +62,7 @@ pub use chipfork_worker::{
     Access, Arg, Backing, BufferId, Code, ElementType, Error, Facts, Grant, Result, WorkerId,
 };
 pub use event::{Event, Events};
+pub use graph::{Graph, Input, InputValue, Recording};
 pub use group::Group;
 pub use half::{bf16, f16};
 pub use interrupt::set_interrupt_check;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use chipfork_shm::wait_until;
 use chipfork_worker::protocol::{Op, SignalCell};
 
-use crate::engine::{Core, Job, SignalLease, after, has_passed};
+use crate::engine::{Attachment, Core, Job, SignalLease, after, has_passed};
 use crate::kernel::foreign;
 use crate::{Code, Error, Result, Runtime, Stream, Task, interrupt};
 
@@ -46,6 +46,15 @@ impl Signal {
     /// # Errors
     /// `DEADLINE_EXCEEDED` after `timeout`; `CLOSED` or `WORKER_DIED` if the runtime ends first.
     pub fn wait_timeout(&self, value: u64, timeout: Duration) -> Result<u64> {
+        let since = self.core.lock()?.trace_time();
+        let outcome = self.await_value(value, timeout);
+        if let Some(since) = since {
+            self.core.lock()?.trace_own("wait", "wait for a signal", since);
+        }
+        outcome
+    }
+
+    fn await_value(&self, value: u64, timeout: Duration) -> Result<u64> {
         /// Nobody rings a signal's bell when the runtime ends.
         const LOOK_UP_EVERY: Duration = Duration::from_millis(50);
         let (cell, deadline, mut seen) = (self.cell()?, after(timeout), 0);
@@ -97,7 +106,7 @@ impl Stream {
         self.push(Job {
             operand,
             payload,
-            signal: Some((&signal.lease, value)),
+            attachment: Attachment::Signal(&signal.lease, value),
             ..self.job(op, &[])
         })
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use chipfork_worker::protocol::{Lane, Op};
 use serde::de::DeserializeOwned;
 
-use crate::engine::{Core, Job, Terms};
+use crate::engine::{Attachment, Core, Job, Terms};
 use crate::kernel::{Packet, StateClaim};
 use crate::param::Arguments;
 use crate::{Arg, DynamicKernel, Error, Kernel, Result, State, Task};
@@ -48,7 +48,7 @@ impl Stream {
     ) -> Result<Task<R>> {
         let mut packet = Packet::new();
         arguments.pack(&mut packet)?;
-        self.push(self.kernel_job(kernel.dynamic(), &packet.args, &packet.payload, packet.state)?)
+        self.push(self.packet_job(kernel.dynamic(), &packet)?)
     }
 
     /// Runs `kernel` with any buffer arguments and parameter bytes. The task's value is its reply.
@@ -71,6 +71,16 @@ impl Stream {
     ) -> Result<Task<Vec<u8>>> {
         self.push(self.kernel_job(*kernel, args, parameters, Some(state.claim()))?)
             .map(Task::<()>::raw)
+    }
+
+    #[inline]
+    pub(crate) fn packet_job<'a>(
+        &self,
+        kernel: DynamicKernel,
+        packet: &'a Packet,
+    ) -> Result<Job<'a>> {
+        let job = self.kernel_job(kernel, &packet.args, &packet.payload, packet.state)?;
+        Ok(Job { attachment: Attachment::inputs(&packet.inputs), ..job })
     }
 
     #[inline]

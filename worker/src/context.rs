@@ -116,6 +116,17 @@ impl<'a> Context<'a> {
         self.task.command.payload
     }
 
+    /// In a step of a graph: the bytes that this launch has for the input with this `index`.
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` outside a graph, or if it has no such input.
+    pub fn input(&self, index: usize) -> Result<&[u8]> {
+        let input = self.task.inputs.and_then(|inputs| inputs.get(index).copied());
+        input.ok_or_else(|| {
+            Error::invalid(format!("the task is no step of a graph with an input {index}"))
+        })
+    }
+
     /// The number of buffer arguments, without bound ones.
     #[inline]
     pub fn buffer_count(&self) -> usize {
@@ -224,7 +235,7 @@ impl<'a> Context<'a> {
     /// Another thread calls `release` once that is freed; or this one, if the task fails.
     ///
     /// # Errors
-    /// `NOT_SUPPORTED` on a host worker.
+    /// `NOT_SUPPORTED` on a host worker, or in a graph.
     ///
     /// # Safety
     /// `region` must be what this chip's backend would make for that memory: a host address, a
@@ -238,6 +249,10 @@ impl<'a> Context<'a> {
     ) -> Result<Offer> {
         let memory = Box::new(Offered { region, release: Some(Box::new(release)) });
         self.task.worker.chip()?;
+        if self.task.inputs.is_some() {
+            let why = "a graph drops its kernels' results; submit this kernel by itself";
+            return Err(Error::unsupported("offers in a graph", why));
+        }
         let key = chipfork_shm::random_u64()
             .map_err(|cause| Error::system("draw a random number", cause))?;
         let offer =

@@ -7,8 +7,10 @@ use crate::barrier::Barriers;
 use crate::fault::{KillPoint, Site};
 use crate::in_flight::InFlight;
 use crate::ops::Operations;
+use crate::post::Post;
 use crate::process::Worker;
-use crate::protocol::{Command, Lane, Op, Status, StreamPlane};
+use crate::protocol::{Command, Lane, Moment, Op, Status, StreamPlane, Stretch};
+use crate::replay::Replayer;
 use crate::validate::{Checked, Validator};
 use crate::{Code, Error, Result, codec};
 
@@ -23,9 +25,16 @@ pub(crate) struct Running<'a> {
     pub(crate) command: &'a Command<'a>,
     pub(crate) args: &'a [Checked],
     pub(crate) barriers: Barriers,
+    /// For a step of a graph: the inputs of this launch.
+    pub(crate) inputs: Option<&'a [&'a [u8]]>,
 }
 
-impl Running<'_> {
+impl<'a> Running<'a> {
+    #[inline]
+    pub(crate) fn post(&self) -> Post<'a> {
+        Post { worker: self.worker, stream: self.stream, number: self.number }
+    }
+
     #[inline]
     pub(crate) fn should_stop(&self) -> bool {
         self.stream.claims.is_stopping(self.number) || self.worker.plane.is_closing()
@@ -70,6 +79,7 @@ pub(crate) struct Executor<'a> {
     operations: Operations,
     in_flight: InFlight<'a>,
     validator: Validator,
+    replayer: Replayer,
     reply: Vec<u8>,
 }
 
@@ -81,6 +91,7 @@ impl<'a> Executor<'a> {
             operations,
             in_flight: InFlight::new(worker, stream),
             validator: Validator::default(),
+            replayer: Replayer::default(),
             reply: Vec::new(),
         }
     }
@@ -125,8 +136,10 @@ impl<'a> Executor<'a> {
         if !(self.await_turn(number, command)? && stream.claims.start(number)) {
             return Ok(Some(Status::Skipped));
         }
+        self.post(number).stamp(Moment::Started);
         let args = self.validator.validate(worker, command)?;
-        if stream.lane != Lane::Service {
+        // A graph's steps pass these one by one.
+        if stream.lane != Lane::Service && command.op != Op::Replay {
             worker.faults.pass(Site::Dispatch)?;
             worker.faults.reach(&KillPoint::BeforeDispatch);
         }
@@ -134,8 +147,12 @@ impl<'a> Executor<'a> {
         if command.op == Op::Copy && args.iter().any(Checked::is_on_peer) {
             self.in_flight.land_all(&mut self.operations);
         }
-        let task = Running { worker, stream, number, command, args, barriers: Barriers::default() };
-        let result = self.operations.dispatch(&task, &mut self.reply);
+        let barriers = Barriers::default();
+        let task = Running { worker, stream, number, command, args, barriers, inputs: None };
+        let result = match command.op {
+            Op::Replay => self.replayer.replay(&task, &mut self.operations),
+            _ => self.operations.dispatch(&task, &mut self.reply),
+        };
         if self.in_flight.take_off(&task, result.is_ok(), &mut self.operations) {
             return Ok(None);
         }
@@ -172,9 +189,13 @@ impl<'a> Executor<'a> {
             let stream =
                 plane.streams.get(wait.task.stream()).ok_or_else(|| Error::malformed("wait"))?;
             let (timeline, awaited) = (&stream.timeline, wait.task.number());
-            wait_until(timeline.bell(), awaited, None, || {
-                timeline.reached(awaited) || called_off()
-            });
+            if !timeline.reached(awaited) {
+                self.post(number).during(Stretch::Dependency, || {
+                    wait_until(timeline.bell(), awaited, None, || {
+                        timeline.reached(awaited) || called_off()
+                    })
+                });
+            }
             match timeline.completion(awaited) {
                 Completion::Pending => return Ok(false),
                 Completion::Finished(status) if wait.for_data && status != Status::Done as u8 => {
@@ -187,9 +208,11 @@ impl<'a> Executor<'a> {
         if command.op == Op::WaitValue {
             let signal = plane.signal(command.operand).ok_or_else(|| Error::malformed("signal"))?;
             let (value, mut reached) = (command.signal_value()?, false);
-            wait_until(signal.bell, value, None, || {
-                reached |= signal.get() >= value;
-                reached || called_off()
+            self.post(number).during(Stretch::Signal, || {
+                wait_until(signal.bell, value, None, || {
+                    reached |= signal.get() >= value;
+                    reached || called_off()
+                })
             });
             return Ok(reached);
         }
@@ -207,8 +230,9 @@ impl<'a> Executor<'a> {
     fn finish(&mut self, number: u64, status: Status) {
         self.in_flight.land_all(&mut self.operations);
         if self.reply.len() > INLINE_BYTES {
-            self.send_long_reply();
+            self.send_long_reply(number);
         }
+        self.post(number).stamp(Moment::Ended);
         let watched = self.stream.timeline.finish(number, status as u8, &self.reply);
         // The application must hear of a failure even if nobody waits, to withdraw what depends on it.
         if watched || !matches!(status, Status::Done | Status::Skipped) {
@@ -216,17 +240,15 @@ impl<'a> Executor<'a> {
         }
     }
 
-    fn send_long_reply(&self) {
-        let (pipe, plane) = (&self.stream.replies, &self.worker.plane);
-        let mut rest = pipe.write(&self.reply);
+    fn send_long_reply(&self, number: u64) {
+        let rest = self.stream.replies.write(&self.reply);
         self.reach(&KillPoint::MidReply);
-        while !rest.is_empty() && !plane.is_closing() {
-            self.worker.notifier.notify();
-            wait_until(self.stream.ring_bell(), u64::MAX, None, || {
-                pipe.has_room() || plane.is_closing()
-            });
-            rest = pipe.write(rest);
-        }
+        self.post(number).send(&self.stream.replies, rest);
+    }
+
+    #[inline]
+    fn post(&self, number: u64) -> Post<'a> {
+        Post { worker: self.worker, stream: self.stream, number }
     }
 
     /// Kill points are about the application's tasks, not the runtime's own.

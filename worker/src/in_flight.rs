@@ -8,8 +8,9 @@ use std::ops::Range;
 use crate::Result;
 use crate::executor::Running;
 use crate::ops::Operations;
+use crate::post::Post;
 use crate::process::Worker;
-use crate::protocol::{Command, Op, Status, TaskId};
+use crate::protocol::{Command, Moment, Op, Status, TaskId};
 
 /// Enough to keep a chip busy. More would only put tasks beyond the reach of `cancel`.
 const MOST: u64 = 16;
@@ -23,7 +24,7 @@ pub(crate) struct InFlight<'a> {
 
 /// Whether all that the operation does is to queue work.
 #[inline]
-fn only_queues(op: Op) -> bool {
+pub(crate) fn only_queues(op: Op) -> bool {
     matches!(op, Op::Launch | Op::Copy | Op::Fill)
 }
 
@@ -77,7 +78,7 @@ impl<'a> InFlight<'a> {
         }
         self.land_all(operations);
         // Even after an error: the task's buffers are free for others as soon as it has ended.
-        self.or_die(operations.queue.finish());
+        operations.finish(self.worker);
         false
     }
 
@@ -86,7 +87,9 @@ impl<'a> InFlight<'a> {
     pub(crate) fn land_one(&mut self, operations: &mut Operations) -> bool {
         let Some(number) = self.numbers.next() else { return false };
         self.or_die(operations.queue.await_fence());
-        if self.worker.plane.streams[self.stream].timeline.finish(number, Status::Done as u8, &[]) {
+        let stream = &self.worker.plane.streams[self.stream];
+        Post { worker: self.worker, stream, number }.stamp(Moment::Ended);
+        if stream.timeline.finish(number, Status::Done as u8, &[]) {
             self.worker.notifier.notify();
         }
         true
@@ -97,7 +100,7 @@ impl<'a> InFlight<'a> {
         while self.land_one(operations) {}
     }
 
-    /// Without the queue's word that work is over, only this process's end makes its buffers safe.
+    /// See [`Operations::finish`].
     #[inline]
     fn or_die<T>(&self, result: Result<T>) -> T {
         result.unwrap_or_else(|error| self.worker.give_up(&error))

@@ -16,9 +16,11 @@ mod identity;
 pub mod image;
 mod in_flight;
 mod ops;
+mod post;
 pub mod process;
 pub mod protocol;
 mod registry;
+mod replay;
 pub mod rules;
 mod validate;
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use chipfork_worker::Code;
-use chipfork_worker::protocol::TaskId;
+use chipfork_worker::protocol::{Op, TaskId};
 
 use super::failure::Failure;
 use super::queue::{Fate, GroupRecord};
@@ -43,7 +43,9 @@ impl Scheduler {
         let mut why = format!("its deadline of {deadline:?} passed");
         let tasks = match self.pending(task).group() {
             Some(group) => {
-                why = format!("{why}; {}", self.roll_call(group));
+                if self.pending(task).op != Op::Replay {
+                    why = format!("{why}; {}", self.roll_call(group));
+                }
                 group.tasks.clone()
             }
             None => smallvec::smallvec![task],
@@ -88,7 +90,7 @@ impl Scheduler {
     /// Who has come how far, and what the others are doing.
     fn roll_call(&self, group: &GroupRecord) -> String {
         let barriers =
-            |task: &TaskId| self.plane.streams[task.stream()].barriers_entered(task.number());
+            |task: &TaskId| self.plane.streams[task.stream()].mark(task.number()).barriers();
         let furthest = group.tasks.iter().map(barriers).max().unwrap_or(0);
         let (mut arrived, mut missing) = (Vec::new(), Vec::new());
         for (rank, task) in group.tasks.iter().enumerate() {

@@ -104,6 +104,10 @@ impl Scheduler {
             self.ruin = Some(root);
         }
         self.subscribers.clear();
+        if let Err(error) = self.end_trace() {
+            let failure = self.unseen.root(error);
+            self.unseen.record(&failure);
+        }
     }
 
     /// Gives a verdict to each task that dies with `worker`, and returns them with whether they had started.
@@ -183,6 +187,7 @@ impl Scheduler {
                 self.release(task);
             }
             shared.replies.reset();
+            self.reset_trace(stream);
             shared.set_first_task(self.retired[stream] + 1);
             (self.queues[stream].replies, self.queues[stream].is_corrupt) =
                 (Default::default(), false);

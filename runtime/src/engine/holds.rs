@@ -114,6 +114,8 @@ pub(crate) struct Hold<'a> {
     allocation: &'a Allocation,
     arg: Arg,
     kind: HoldKind,
+    /// When a transfer began, for a trace.
+    since: Option<u64>,
 }
 
 impl<'a> Hold<'a> {
@@ -125,7 +127,7 @@ impl<'a> Hold<'a> {
         kind: HoldKind,
     ) -> Result<Self> {
         let mut locked = allocation.core.lock()?;
-        locked.check(endpoint, &arg)?;
+        locked.check(endpoint, &arg).inspect_err(|error| locked.trace_refusal(error))?;
         // A transfer's rivals wait for it, and the tasks that it waits for may be waiting for them.
         if kind == HoldKind::Transfer {
             locked = locked.await_conflicts(&arg, None)?;
@@ -149,7 +151,8 @@ impl<'a> Hold<'a> {
                 Held { bytes: arg.bytes(), writes: arg.access.writes(), kind, is_awaited: false };
             locked.buffers.at(arg.buffer.slot).holds.0.push(held);
         }
-        Ok((Self { allocation, arg, kind }, locked))
+        let since = locked.trace_time().filter(|_| kind == HoldKind::Transfer);
+        Ok((Self { allocation, arg, kind, since }, locked))
     }
 
     /// The first byte.
@@ -161,6 +164,10 @@ impl<'a> Hold<'a> {
 impl Drop for Hold<'_> {
     fn drop(&mut self) {
         let Ok(mut locked) = self.allocation.core.lock() else { return };
+        if let Some(since) = self.since {
+            let verb = if self.arg.access.writes() { "write" } else { "read" };
+            locked.trace_own("copy", &format!("{verb} {}", self.arg.buffer), since);
+        }
         let holds = &mut locked.buffers.at(self.arg.buffer.slot).holds.0;
         let own = (self.arg.bytes(), self.arg.access.writes(), self.kind);
         let position =

@@ -8,6 +8,7 @@ mod close;
 mod deadlines;
 mod deaths;
 mod failure;
+mod graph;
 mod holds;
 mod kernels;
 mod logs;
@@ -19,6 +20,7 @@ mod scheduler;
 mod service;
 mod signals;
 mod submit;
+mod trace;
 mod tracker;
 mod workers;
 
@@ -33,13 +35,15 @@ use chipfork_worker::protocol::{Plane, TaskId};
 use chipfork_worker::{Code, Error, Result};
 
 pub(crate) use buffers::{Allocation, Memory, allocate_block};
+pub(crate) use graph::{InputId, InputUse, Plan};
 pub(crate) use holds::{Hold, HoldKind};
 pub(crate) use logs::publish_level;
 pub(crate) use monitor::Monitor;
 pub(crate) use receipt::{Receipt, Reply};
 pub(crate) use scheduler::{Scheduler, Settings};
 pub(crate) use signals::SignalLease;
-pub(crate) use submit::{Job, Terms};
+pub(crate) use submit::{Attachment, Job, Terms};
+pub(crate) use trace::TraceFile;
 
 use crate::interrupt;
 use crate::supervisor::Connection;
@@ -81,10 +85,11 @@ impl Core {
         arena: Arc<Arena>,
         connection: Arc<Connection>,
         settings: Settings,
+        trace: Option<TraceFile>,
     ) -> Result<Self> {
         let guard = ForkGuard::new().map_err(|cause| Error::system("map a page", cause))?;
         let plane = Arc::new(plane);
-        let scheduler = Scheduler::new(plane.clone(), arena.clone(), connection, settings);
+        let scheduler = Scheduler::new(plane.clone(), arena.clone(), connection, settings, trace);
         let scheduler = Some(Box::new(Mutex::new(scheduler)));
         Ok(Self {
             token,
@@ -168,10 +173,14 @@ impl Locked<'_> {
     #[inline]
     pub(crate) fn pause(self, task: Option<TaskId>, deadline: Option<Instant>) -> Result<Self> {
         let (core, due) = (self.core, interrupt::due());
-        let locked = self.rest(
+        let traced = self.trace_time().map(|since| (self.describe_wait(task), since));
+        let mut locked = self.rest(
             task,
             due.map_or(deadline, |due| Some(deadline.map_or(due, |deadline| deadline.min(due)))),
         );
+        if let Some((name, since)) = traced {
+            locked.trace_own("wait", &name, since);
+        }
         if !has_passed(due) {
             return Ok(locked);
         }

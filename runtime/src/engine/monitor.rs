@@ -132,6 +132,7 @@ impl Scheduler {
             }
         }
         self.expire(Instant::now());
+        self.tend_trace();
         self.send_orders();
         self.monitor_due = self.timers.first().map(|(time, _)| *time);
         self.monitor_awaits_room = self.orders.backlog() > 0;

@@ -10,9 +10,9 @@ use chipfork_shm::Block;
 use chipfork_worker::protocol::{Op, TaskId};
 use smallvec::SmallVec;
 
-use super::Memory;
 use super::failure::Failure;
 use super::signals::SignalLease;
+use super::{Memory, Plan};
 
 /// How much the application has decided about a task.
 #[derive(Debug, Default)]
@@ -38,6 +38,8 @@ pub(super) struct Extras {
     pub(super) _spill: Option<Block>,
     /// The signal that it waits for or writes, and the value.
     pub(super) signal: Option<(SignalLease, u64)>,
+    /// The graph that it launches.
+    pub(super) graph: Option<Arc<Plan>>,
     /// Buffers that were dropped, and wait for it.
     pub(super) graves: Vec<u32>,
     /// Freed buffers' pages, which a driver has registered until this task has run.

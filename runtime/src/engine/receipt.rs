@@ -58,6 +58,14 @@ impl Scheduler {
         }
     }
 
+    /// A ticket for a task that was recorded, and so has no outcome of its own.
+    pub(super) fn issue_for_step(&mut self) -> u32 {
+        let why = "the task was recorded and has not run; launch its graph, and wait for that";
+        let (ticket, failure) = (self.tickets.issue(), self.unseen.root(Error::invalid(why)));
+        self.tickets.tickets[ticket as usize].outcome = Some(Err(failure));
+        ticket
+    }
+
     /// Even dropping a waker can run the application's code, so it too waits for the unlock.
     fn wake_later(&mut self, waker: Waker) {
         self.wakers.push(waker);

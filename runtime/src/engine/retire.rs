@@ -4,7 +4,7 @@
 
 use chipfork_shm::{Completion, INLINE_BYTES};
 use chipfork_worker::codec::{self, MAX_ENCODED_BYTES};
-use chipfork_worker::protocol::{Status, TaskId};
+use chipfork_worker::protocol::{Op, Status, TaskId};
 use chipfork_worker::{Code, Error};
 
 use super::Scheduler;
@@ -104,8 +104,10 @@ impl Scheduler {
     fn failure_from(&mut self, task: TaskId, status: Status, reply: &[u8]) -> Failure {
         let first_failure = self.pending(task).group().and_then(|group| group.first_failure.get());
         if let Some((rank, cause)) = first_failure.filter(|_| status == Status::Aborted) {
-            let failure =
-                cause.upstream(format_args!("it left a barrier that rank {rank} will not reach"));
+            let failure = match self.pending(task).op {
+                Op::Replay => cause.upstream("the graph failed on another stream"),
+                _ => cause.upstream(format!("it left a barrier that rank {rank} will not reach")),
+            };
             return failure.consequence(self.blame(task, failure.error.clone(), None));
         }
         let error = match status {
@@ -167,6 +169,9 @@ impl Scheduler {
     #[inline]
     pub(super) fn release(&mut self, task: TaskId) {
         let (stream, number) = (task.stream(), task.number());
+        if self.tracer.is_some() {
+            self.trace_release(task);
+        }
         self.retired[stream] = number;
         let queue = &mut self.queues[stream];
         while queue.watched.peek().is_some_and(|watched| watched.0 <= number) {
@@ -205,6 +210,7 @@ impl Scheduler {
                 continue;
             }
             self.deliver(task, || Err(failure.clone()));
+            self.trace_failure(task, &failure.error);
             let pending = self.queues[task.stream()].record_mut(task.number());
             if !pending.quiet {
                 self.unseen.record(&failure);

@@ -15,11 +15,13 @@ use tracing::level_filters::LevelFilter;
 
 use super::buffers::Buffers;
 use super::failure::{Failure, Unseen};
+use super::graph::Recorded;
 use super::kernels::Kernels;
 use super::queue::{Pending, Queue};
 use super::receipt::Tickets;
 use super::signals::{SignalLease, Signals};
 use super::submit::Scratch;
+use super::trace::{TraceFile, Tracer};
 use super::workers::WorkerState;
 use crate::Event;
 use crate::supervisor::Connection;
@@ -76,6 +78,9 @@ pub(crate) struct Scheduler {
     pub(super) log_level: Option<LevelFilter>,
     pub(super) kernels: Kernels,
     signals: Signals,
+    /// The graphs that threads are recording.
+    pub(super) recordings: Vec<Recorded>,
+    pub(super) tracer: Option<Box<Tracer>>,
 
     /// Whether unlocking has anything to do: one of the following, refreshes or orders.
     pub(super) has_chores: bool,
@@ -89,9 +94,11 @@ impl Scheduler {
         arena: Arc<Arena>,
         connection: Arc<Connection>,
         settings: Settings,
+        trace: Option<TraceFile>,
     ) -> Self {
         let layout = plane.layout;
         Self {
+            tracer: trace.map(|file| Box::new(Tracer::new(file, &plane))),
             plane,
             arena,
             settings,
@@ -115,6 +122,7 @@ impl Scheduler {
             log_level: None,
             kernels: Kernels::default(),
             signals: Signals::default(),
+            recordings: Vec::new(),
             has_chores: false,
             disturbed: false,
             wakers: Vec::new(),
@@ -173,14 +181,29 @@ impl Scheduler {
     }
 
     pub(super) fn name(&self, task: TaskId) -> String {
-        let pending = self.pending(task);
-        self.plane.task_name(pending.op, pending.operand)
+        let (pending, step) = (self.pending(task), self.current_step(task));
+        let (op, operand) =
+            step.map_or((pending.op, pending.operand), |(_, op, operand)| (op, operand));
+        self.plane.task_name(op, operand)
     }
 
     /// "kernel `scale` on chip 0", or the like.
     pub(super) fn describe(&self, task: TaskId) -> String {
+        if let Some((step, op, operand)) = self.current_step(task) {
+            return format!(
+                "step {step} of a graph, {}",
+                self.describe_job(task.stream(), op, operand)
+            );
+        }
         let pending = self.pending(task);
         self.describe_job(task.stream(), pending.op, pending.operand)
+    }
+
+    #[cold]
+    pub(super) fn describe_wait(&self, task: Option<TaskId>) -> String {
+        let Some(task) = task.filter(|task| !self.is_retired(*task)) else { return "wait".into() };
+        let pending = self.pending(task);
+        format!("wait for {}", self.describe_job(task.stream(), pending.op, pending.operand))
     }
 
     pub(super) fn describe_job(&self, stream: usize, op: Op, operand: u32) -> String {

@@ -9,9 +9,9 @@ use chipfork_worker::rules::{at_argument, check_aliasing};
 use chipfork_worker::{Arg, Code, Endpoint, Error, Result};
 use rustc_hash::FxHashSet;
 
-use super::queue::{Extras, Fate, GroupRecord};
+use super::queue::{Fate, GroupRecord};
 use super::tracker::Conflicts;
-use super::{Core, Locked, Receipt, Scheduler, SignalLease, after, has_passed};
+use super::{Core, InputUse, Locked, Plan, Receipt, Scheduler, SignalLease, after, has_passed};
 
 /// A submitter that never waits still retires tasks this often, so that they cost little each.
 const RETIRE_EVERY: u64 = 64;
@@ -28,8 +28,27 @@ pub(crate) struct Job<'a> {
     pub(crate) payload: &'a [u8],
     /// For a call on the worker's state: the incarnation that it is meant for.
     pub(crate) state: Option<u32>,
+    pub(crate) attachment: Attachment<'a>,
+}
+
+/// What few jobs have.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Attachment<'a> {
+    #[default]
+    None,
     /// The signal that it waits for or writes, and the value.
-    pub(crate) signal: Option<(&'a SignalLease, u64)>,
+    Signal(&'a SignalLease, u64),
+    /// The graph that it launches.
+    Graph(&'a Arc<Plan>),
+    /// The inputs that it takes, as a step of a graph.
+    Inputs(&'a [InputUse]),
+}
+
+impl<'a> Attachment<'a> {
+    #[inline]
+    pub(crate) fn inputs(uses: &'a [InputUse]) -> Self {
+        if uses.is_empty() { Self::None } else { Self::Inputs(uses) }
+    }
 }
 
 /// What holds for all jobs that are submitted together.
@@ -48,8 +67,8 @@ pub(crate) struct Terms {
 #[derive(Default)]
 pub(super) struct Scratch {
     /// The job's own arguments, then the bound ones, then other ranks' on the same buffers.
-    args: Vec<Arg>,
-    own: usize,
+    pub(super) args: Vec<Arg>,
+    pub(super) own: usize,
     conflicts: Conflicts,
     words: Vec<u64>,
     spill: Option<Block>,
@@ -92,8 +111,15 @@ impl Locked<'_> {
         terms: Terms,
         mut issue: impl FnMut(TaskId, u32),
     ) -> Result<()> {
+        let takes_inputs = jobs.iter().any(|job| matches!(job.attachment, Attachment::Inputs(_)));
+        if (takes_inputs || !self.recordings.is_empty()) && self.record_step(jobs, terms)? {
+            jobs.iter().for_each(|job| issue(TaskId::new(job.stream, 0), self.issue_for_step()));
+            return Ok(());
+        }
         let due = terms.deadline.and_then(after);
-        while let Some(obstacle) = self.prepare(jobs, terms)? {
+        while let Some(obstacle) =
+            self.prepare(jobs, terms).inspect_err(|error| self.trace_refusal(error))?
+        {
             let awaited = match obstacle {
                 Obstacle::Task(task) => Some(task),
                 Obstacle::Transfer => None,
@@ -170,12 +196,12 @@ impl Scheduler {
     }
 
     #[inline(always)]
-    fn prepare_into(
-        &mut self,
+    pub(super) fn gather_args(
+        &self,
         jobs: &[Job<'_>],
         terms: Terms,
         scratch: &mut [Scratch],
-    ) -> Result<Option<Obstacle>> {
+    ) -> Result<()> {
         for (job, scratch) in jobs.iter().zip(&mut *scratch) {
             scratch.args.clear();
             scratch.args.extend_from_slice(job.args);
@@ -188,6 +214,17 @@ impl Scheduler {
         if terms.group && !terms.synchronised {
             add_foreign(scratch);
         }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn prepare_into(
+        &mut self,
+        jobs: &[Job<'_>],
+        terms: Terms,
+        scratch: &mut [Scratch],
+    ) -> Result<Option<Obstacle>> {
+        self.gather_args(jobs, terms, scratch)?;
         let mut tasks = smallvec::SmallVec::<[_; 8]>::new();
         if terms.group {
             tasks.extend(jobs.iter().map(|job| self.next_task(job.stream)));
@@ -202,7 +239,8 @@ impl Scheduler {
             Draft {
                 op: job.op,
                 operand: job.operand,
-                args,
+                // A graph's steps name their own.
+                args: if job.op == Op::Replay { &[] } else { args },
                 payload: job.payload,
                 state: job.state,
                 bound: &keys[..args.len() - job.args.len()],
@@ -218,18 +256,18 @@ impl Scheduler {
     }
 
     #[inline]
-    fn next_task(&self, stream: usize) -> TaskId {
+    pub(super) fn next_task(&self, stream: usize) -> TaskId {
         TaskId::new(stream, self.queues[stream].submitted + 1)
     }
 
     /// Applies the rules to a job and finds what it must follow. Returns false if it must wait for a transfer.
     #[inline(always)]
     fn examine(&mut self, job: &Job<'_>, scratch: &mut Scratch) -> Result<bool> {
-        if scratch.own > MAX_ARGS {
-            return Err(Error::limit("buffer arguments", scratch.own as u64, MAX_ARGS as u64));
-        }
-        let (endpoint, checks) =
-            (Endpoint::Worker(self.plane.worker_of(job.stream)), self.settings.check_on_submit);
+        let checks = match job.attachment {
+            Attachment::Graph(plan) => self.check_launch(job, plan).map(|()| false)?,
+            _ => check_count(scratch.own).map(|()| self.settings.check_on_submit)?,
+        };
+        let endpoint = Endpoint::Worker(self.plane.worker_of(job.stream));
         let is_service = self.plane.streams[job.stream].lane == Lane::Service;
         scratch.conflicts.clear();
         for (position, arg) in scratch.args[..scratch.own].iter().enumerate() {
@@ -258,7 +296,7 @@ impl Scheduler {
     }
 
     #[cold]
-    fn refusal(&self, job: &Job<'_>, error: Error) -> Error {
+    pub(super) fn refusal(&self, job: &Job<'_>, error: Error) -> Error {
         error.within(self.describe_job(job.stream, job.op, job.operand)).with(|facts| {
             facts.worker = Some(self.plane.worker_of(job.stream));
             facts.task = Some(self.plane.task_name(job.op, job.operand));
@@ -288,6 +326,9 @@ impl Scheduler {
         mut issue: impl FnMut(&mut Self, TaskId),
     ) {
         let mut scratch = std::mem::take(&mut self.scratch);
+        if self.tracer.is_some() {
+            self.trace_submit(jobs.iter().zip(scratch.iter().map(|it| &it.args[..it.own])));
+        }
         let group = terms.group.then(|| {
             let tasks = jobs.iter().map(|job| self.next_task(job.stream)).collect();
             Arc::new(GroupRecord { tasks, first_failure: Default::default() })
@@ -334,13 +375,14 @@ impl Scheduler {
         if group.is_some() {
             pending.last_group = group.cloned();
         }
-        if scratch.spill.is_some() || job.signal.is_some() {
-            let signal = job.signal.map(|(lease, value)| (lease.clone(), value));
-            pending.extras = Some(Box::new(Extras {
-                _spill: scratch.spill.take(),
-                signal,
-                ..Extras::default()
-            }));
+        if scratch.spill.is_some() || !matches!(job.attachment, Attachment::None) {
+            let extras = pending.extras.insert(Box::default());
+            extras._spill = scratch.spill.take();
+            match job.attachment {
+                Attachment::Signal(lease, value) => extras.signal = Some((lease.clone(), value)),
+                Attachment::Graph(plan) => extras.graph = Some(plan.clone()),
+                Attachment::None | Attachment::Inputs(_) => {}
+            }
         }
         pending.writes.clear();
         pending.dependants.clear();
@@ -359,6 +401,14 @@ impl Scheduler {
     pub(super) fn service_stream(&self, worker: usize) -> usize {
         self.plane.layout.stream(worker, Lane::Service)
     }
+}
+
+#[inline]
+pub(super) fn check_count(args: usize) -> Result<()> {
+    if args > MAX_ARGS {
+        return Err(Error::limit("buffer arguments", args as u64, MAX_ARGS as u64));
+    }
+    Ok(())
 }
 
 /// Tells each rank what the others do with its buffers, so that its worker can check for aliasing.

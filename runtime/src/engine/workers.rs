@@ -25,6 +25,8 @@ pub(super) struct WorkerState {
     pub(super) stale: Vec<(BufferId, Option<Arc<Memory>>)>,
     bound: Vec<Arg>,
     pub(super) bound_keys: Vec<u64>,
+    /// Counts binds and unbinds, which outdate a graph.
+    pub(super) binding_changes: u64,
 }
 
 impl Scheduler {
@@ -69,6 +71,7 @@ impl Scheduler {
     }
 
     pub(super) fn announce(&mut self, event: &Event) {
+        self.trace_event(event);
         self.subscribers.retain(|subscriber| subscriber.send(event.clone()).is_ok());
     }
 
@@ -77,7 +80,7 @@ impl Scheduler {
         self.order(&Order::Kill { worker, incarnation, reason, excused });
     }
 
-    fn check_incarnation(&self, worker: usize, incarnation: u32) -> Result<()> {
+    pub(super) fn check_incarnation(&self, worker: usize, incarnation: u32) -> Result<()> {
         if self.plane.worker(worker).incarnation == incarnation {
             return Ok(());
         }
@@ -119,6 +122,7 @@ impl Scheduler {
         self.unbind(worker, incarnation, name)?;
         self.workers[worker].bound.push(arg);
         self.workers[worker].bound_keys.push(key);
+        self.workers[worker].binding_changes += 1;
         Ok(())
     }
 
@@ -131,6 +135,7 @@ impl Scheduler {
     }
 
     fn unbind_at(&mut self, worker: usize, position: usize) {
+        self.workers[worker].binding_changes += 1;
         self.workers[worker].bound_keys.swap_remove(position);
         let slot = self.workers[worker].bound.swap_remove(position).buffer.slot;
         self.buffers.at(slot).bindings -= 1;

@@ -163,10 +163,11 @@ impl StreamReader<'_> {
     }
 
     fn barrier(&self, number: u64, command: &Command<'_>) -> Option<TaskState> {
-        let barrier = command.rank.map(|_| self.stream.barriers_entered(number))?;
+        let mark = command.rank.map(|_| self.stream.mark(number))?;
+        let barrier = Some(mark.barriers()).filter(|entered| *entered > 0)?;
         let absent = |peer: TaskId| {
             let stream = self.stream_of(peer)?;
-            let is_absent = stream.barriers_entered(peer.number()) < barrier;
+            let is_absent = stream.mark(peer.number()) < mark;
             is_absent.then(|| self.plane.layout.worker_id(stream.worker))
         };
         let missing: Vec<_> = command.group().filter_map(absent).collect();

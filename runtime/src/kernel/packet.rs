@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use smallvec::SmallVec;
 
-use crate::engine::Core;
+use crate::engine::{Core, InputUse};
 use crate::{Arg, Error, Result};
 
 /// A payload buffer that one large task has grown past this is given back.
@@ -46,12 +46,13 @@ pub struct Packet {
     pub(crate) args: SmallVec<[Arg; 8]>,
     pub(crate) payload: Vec<u8>,
     pub(crate) state: Option<StateClaim>,
+    pub(crate) inputs: Vec<InputUse>,
 }
 
 impl Packet {
     #[inline]
     pub(crate) fn new() -> Self {
-        Self { args: SmallVec::new(), payload: Vec::new(), state: None }
+        Self { args: SmallVec::new(), payload: Vec::new(), state: None, inputs: Vec::new() }
     }
 
     #[inline]

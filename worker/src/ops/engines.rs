@@ -7,6 +7,7 @@ use chipfork_shm::{Doorbell, wait_until};
 
 use crate::Result;
 use crate::executor::Running;
+use crate::protocol::Stretch;
 
 /// The application cannot ring a bell that is private to this process, so a waiter looks up.
 const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(10);
@@ -26,14 +27,13 @@ impl Engines {
 
     /// Waits for an idle engine, unless `task` must stop.
     pub(super) fn take(&self, task: &Running<'_>) -> Result<Engine<'_>> {
-        while self
-            .idle
-            .fetch_update(Ordering::Acquire, Ordering::Relaxed, |idle| idle.checked_sub(1))
-            .is_err()
-        {
+        let take = |idle: usize| idle.checked_sub(1);
+        while self.idle.fetch_update(Ordering::Acquire, Ordering::Relaxed, take).is_err() {
             task.check_stop()?;
             let until = Instant::now() + STOP_CHECK_INTERVAL;
-            wait_until(&self.bell, 0, Some(until), || self.idle.load(Ordering::Relaxed) > 0);
+            task.post().during(Stretch::CopyEngine, || {
+                wait_until(&self.bell, 0, Some(until), || self.idle.load(Ordering::Relaxed) > 0)
+            });
         }
         Ok(Engine(self))
     }

@@ -61,7 +61,15 @@ impl Operations {
             }
             Op::Collective => collective::run(task, queue),
             Op::Service => serve(task.worker, codec::decode(task.command.payload)?, reply),
+            Op::Replay => Err(Error::malformed("graph")),
         }
+    }
+
+    /// Waits for the queue. Without its word that work is over, only this process's end makes the
+    /// buffers safe.
+    #[inline]
+    pub(crate) fn finish(&mut self, worker: &Worker) {
+        self.queue.finish().unwrap_or_else(|error| worker.give_up(&error));
     }
 }
 

@@ -44,10 +44,11 @@ pub enum Op {
     Collective,
     Service,
     Launch,
+    Replay,
 }
 
 impl Op {
-    const ALL: [(Self, &str); 11] = [
+    const ALL: [(Self, &str); 12] = [
         (Self::Kernel, "kernel"),
         (Self::Copy, "copy"),
         (Self::Fill, "fill"),
@@ -59,11 +60,19 @@ impl Op {
         (Self::Collective, "collective"),
         (Self::Service, "memory request"),
         (Self::Launch, "launch"),
+        (Self::Replay, "graph"),
     ];
 
     /// What errors and inspection call it.
     pub fn name(self) -> &'static str {
         Self::ALL[self as usize].1
+    }
+
+    /// Whether it can be a step of a graph.
+    #[inline]
+    pub fn can_be_recorded(self) -> bool {
+        use Op::{Collective, Copy, Fill, Inject, Kernel, Launch};
+        matches!(self, Kernel | Launch | Copy | Fill | Inject | Collective)
     }
 }
 
@@ -113,6 +122,11 @@ impl TaskId {
     #[inline]
     pub fn number(self) -> u64 {
         self.0 >> STREAM_BITS
+    }
+
+    #[inline]
+    pub(crate) fn to_bits(self) -> u64 {
+        self.0
     }
 }
 
@@ -272,7 +286,7 @@ pub struct Command<'a> {
     /// Its rank, if it is part of a group task.
     pub rank: Option<usize>,
     args: &'a [[u64; ARG_WORDS]],
-    tasks: &'a [u64],
+    pub(crate) tasks: &'a [u64],
     foreign: &'a [[u64; ARG_WORDS]],
     waits: &'a [u64],
 }
@@ -363,7 +377,7 @@ impl<'a> Command<'a> {
     }
 
     /// Every rank's task, if this is part of a group task.
-    pub fn group(&self) -> impl ExactSizeIterator<Item = TaskId> + use<'a> {
+    pub fn group(&self) -> impl ExactSizeIterator<Item = TaskId> + Clone + use<'a> {
         self.tasks.iter().map(|&word| TaskId(word))
     }
 

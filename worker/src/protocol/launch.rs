@@ -34,19 +34,15 @@ impl LaunchPayload {
     /// Adds a value.
     pub fn push_value(&mut self, value: &[u8]) -> Result<()> {
         self.value_bytes += value.len();
-        if value.is_empty() {
-            return Err(Error::invalid("a launch's value has no bytes"));
-        }
-        if self.value_bytes > MAX_VALUE_BYTES {
-            return Err(Error::limit(
-                "bytes of launch values",
-                self.value_bytes as u64,
-                MAX_VALUE_BYTES as u64,
-            ));
-        }
-        self.bytes.extend_from_slice(&(value.len() as u16).to_ne_bytes());
+        check_value_bytes(self.value_bytes)?;
+        self.bytes.extend_from_slice(&Self::prefix(value.len())?);
         self.bytes.extend_from_slice(value);
         Ok(())
+    }
+
+    /// What comes before a value of `len` bytes.
+    pub(crate) fn prefix(len: usize) -> Result<[u8; 2]> {
+        check_value_bytes(len).map(|()| (len as u16).to_ne_bytes())
     }
 
     /// All of it.
@@ -74,5 +70,13 @@ impl LaunchPayload {
             });
         }
         Ok((Grid { blocks: [x, y, z], threads, shared_bytes }, parameters))
+    }
+}
+
+fn check_value_bytes(len: usize) -> Result<()> {
+    match len {
+        0 => Err(Error::invalid("a launch's value has no bytes")),
+        1..=MAX_VALUE_BYTES => Ok(()),
+        _ => Err(Error::limit("bytes of launch values", len as u64, MAX_VALUE_BYTES as u64)),
     }
 }

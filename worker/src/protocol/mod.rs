@@ -7,9 +7,12 @@ mod command;
 mod launch;
 mod layout;
 mod link;
+mod mark;
 mod message;
 mod plane;
+mod replay;
 mod request;
+mod stamp;
 mod table;
 
 pub use claim::Claims;
@@ -20,9 +23,12 @@ pub use command::{
 pub use launch::LaunchPayload;
 pub use layout::{Lane, Layout};
 pub use link::Link;
+pub use mark::{MAX_STEPS, Mark};
 pub use message::{Chunk, LogRecord, LogValue, Report, VaultReply, VaultRequest};
 pub use plane::{
     Header, MAX_SIGNALS, Plane, PlaneFiles, SignalCell, StreamPlane, WorkerRow, WorkerStatus,
 };
+pub use replay::{ReplayPayload, Splice, Step};
 pub use request::{Collective, FileRequest, MemoryInfo, Offer, ReduceOp, Resources, Service};
+pub use stamp::{Moment, Stamp, Stretch, trace_clock};
 pub use table::{BufferEntry, BufferTable, KernelSource, KernelTable, MAX_BUFFERS, MAX_KERNELS};

@@ -17,7 +17,7 @@ use serde::Serialize;
 use super::table::{BUFFER_WORDS, KERNEL_WORDS};
 use super::{
     BufferEntry, BufferTable, Claims, Collective, KernelTable, Lane, Layout, MAX_BUFFERS,
-    MAX_KERNELS, Op, SLOT_WORDS,
+    MAX_KERNELS, Mark, Op, SLOT_WORDS,
 };
 use crate::{BufferId, WorkerId};
 
@@ -51,6 +51,8 @@ pub enum Header {
     LogLevels,
     /// The application's descriptor for the arena.
     ArenaDescriptor,
+    /// Not 0 if workers must stamp their tasks for a trace.
+    Tracing,
     /// How many buffer slots have ever been used. On a cache line that no worker polls.
     BufferSlots = 16,
 }
@@ -96,9 +98,11 @@ pub struct StreamPlane {
     pub claims: Claims,
     /// Replies too long for the timeline.
     pub replies: BytePipe,
+    /// Its [`Stamp`](super::Stamp)s, while a trace is being recorded.
+    pub stamps: BytePipe,
     first_task: SharedSlice<AtomicU64>,
     ring_bell: SharedSlice<Doorbell>,
-    /// Per slot: a group task's number, and how many barriers it has entered.
+    /// Per slot: a group task's number, and its mark.
     arrivals: SharedSlice<[AtomicU64; 2]>,
 }
 
@@ -119,23 +123,33 @@ impl StreamPlane {
         self.first_task[0].store(number, Ordering::Relaxed);
     }
 
+    #[inline]
     fn arrival(&self, number: u64) -> &[AtomicU64; 2] {
         &self.arrivals[number as usize & (self.arrivals.len() - 1)]
     }
 
-    /// Announces that group task `number` has entered its `count`th barrier.
-    pub fn arrive(&self, number: u64, count: u64) {
-        let [task, barriers] = self.arrival(number);
-        // Release: both pair with `barriers_entered`, and publish what the rank wrote before.
-        barriers.store(count, Ordering::Release);
+    /// Notes that group task `number` has come to a `mark` that nobody waits for.
+    #[inline]
+    pub fn pass(&self, number: u64, mark: Mark) {
+        let [task, reached] = self.arrival(number);
+        // Release: both pair with `mark`, and publish what the rank wrote before.
+        reached.store(mark.0, Ordering::Release);
         task.store(number, Ordering::Release);
+    }
+
+    /// As [`Self::pass`], and wakes those who wait.
+    #[inline]
+    pub fn arrive(&self, number: u64, mark: Mark) {
+        self.pass(number, mark);
         self.timeline.bell().ring(number);
     }
 
-    /// How many barriers group task `number` has entered.
-    pub fn barriers_entered(&self, number: u64) -> u64 {
-        let [task, barriers] = self.arrival(number);
-        if task.load(Ordering::Acquire) == number { barriers.load(Ordering::Acquire) } else { 0 }
+    /// How far group task `number` has come.
+    #[inline]
+    pub fn mark(&self, number: u64) -> Mark {
+        let [task, reached] = self.arrival(number);
+        let is_begun = task.load(Ordering::Acquire) == number;
+        Mark(if is_begun { reached.load(Ordering::Acquire) } else { 0 })
     }
 }
 
@@ -198,7 +212,7 @@ fn file_sizes(layout: &Layout) -> (usize, usize) {
     let (streams, slots) = (layout.streams(), layout.ring_slots);
     let commands =
         streams * slots * SLOT_WORDS + MAX_BUFFERS * BUFFER_WORDS + MAX_KERNELS * KERNEL_WORDS;
-    let progress = streams * (slots * (CELL_WORDS + 3) + PIPE_WORDS);
+    let progress = streams * (slots * (CELL_WORDS + 3) + 2 * PIPE_WORDS);
     let signals = MAX_SIGNALS * (size_of::<CachePadded<AtomicU64>>() + size_of::<Doorbell>());
     let slack = (streams + 1) * SLACK_BYTES;
     (commands * 8 + slack, progress * 8 + signals + slack)
@@ -268,6 +282,7 @@ impl Plane {
                 claims: Claims(progress.new_line().take(slots)),
                 arrivals: progress.new_line().take(slots),
                 replies: BytePipe::new(progress.new_line().take(PIPE_WORDS), progress.take(2)),
+                stamps: BytePipe::new(progress.new_line().take(PIPE_WORDS), progress.take(2)),
             }
         });
         Self {
@@ -299,6 +314,12 @@ impl Plane {
     #[inline]
     pub fn is_closing(&self) -> bool {
         self.get(Header::Closing) != 0
+    }
+
+    /// Whether a trace is being recorded.
+    #[inline]
+    pub fn is_tracing(&self) -> bool {
+        self.get(Header::Tracing) != 0
     }
 
     /// The row of worker number `worker`.

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use crate::backend::Span;
 use crate::kernel::Packet;
-use crate::{Access, Buffer, Code, Context, ElementType, Error, Pod, Result, State, Value};
+use crate::{Access, Buffer, Code, Context, ElementType, Error, Input, Pod, Result, State, Value};
 
 /// A kernel's parameter for a slice that it writes in full. What that held before means nothing,
 /// so the task runs even if an earlier writer failed.
@@ -235,6 +235,13 @@ value_arguments! {
     [V] &V => V,
     [V] &[V] => Vec<V>,
     [] &str => String,
+}
+
+impl<V> Argument<Val<V>> for Input<V> {
+    fn supply(&self, packet: &mut Packet) -> Result<()> {
+        packet.inputs.push((self.id, packet.payload.len()));
+        Ok(())
+    }
 }
 
 /// The kind of `&mut S`, where `S` is what the worker's init hook returns.

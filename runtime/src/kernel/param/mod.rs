@@ -8,7 +8,7 @@
 //! | [`Out<T>`](crate::Out) | [`Write<T>`] | the same | writes all of it, which makes it valid again |
 //! | [`DeviceRef<T>`](crate::DeviceRef), [`DeviceMut<T>`](crate::DeviceMut) | [`DeviceRead<T>`], [`DeviceReadWrite<T>`] | the same | reads, or reads and writes it, through its address on the chip |
 //! | `&mut S` | [`StateOf<S>`] | a [`State<S>`](crate::State) | uses the worker's state and its bound buffers |
-//! | a [`Value`](crate::Value) `V` | [`Val<V>`] | a `V` | gets a copy |
+//! | a [`Value`](crate::Value) `V` | [`Val<V>`] | a `V`, or a graph's [`Input<V>`](crate::Input) | gets a copy |
 //!
 //! Arguments can be given by reference too. A kernel has up to 12 parameters, after an optional
 //! [`&Context`](crate::Context).

@@ -1,0 +1,189 @@
+//! Graphs: tasks that are recorded once, and launched many times at one message per stream.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+use chipfork_worker::codec;
+use serde::Serialize;
+use smallvec::SmallVec;
+
+use crate::engine::{Core, InputId, Plan};
+use crate::{Error, GroupTask, Result, Runtime};
+
+impl Runtime {
+    /// Begins a graph. Until the recording is finished or dropped, this thread's kernels, launches,
+    /// copies, fills, injects and collectives are recorded and do not run.
+    ///
+    /// ```
+    /// # use chipfork::{Cpu, Runtime};
+    /// # fn main() -> chipfork::Result<()> {
+    /// let rt = Runtime::builder().chips(Cpu, 1).start()?;
+    /// let add = rt.kernel(|x: &mut [u32], amount: u32| x[0] += amount)?;
+    /// let x = rt.chip(0)?.device_malloc::<u32>(1)?;
+    ///
+    /// let mut recording = rt.record()?;
+    /// let amount = recording.input::<u32>();
+    /// rt.chip(0)?.submit(&add, (&x, amount))?;
+    /// rt.chip(0)?.submit(&add, (&x, 100))?;
+    /// let graph = recording.finish()?;
+    ///
+    /// graph.launch(&[amount.set(&1)])?;
+    /// graph.launch(&[amount.set(&2)])?;
+    /// assert_eq!(x.to_vec()?, [203]);
+    /// # rt.close() }
+    /// ```
+    ///
+    /// Allocations, uploads, downloads and views still happen at once. Signals, files, deadlines and
+    /// other graphs cannot be recorded, and give `NOT_SUPPORTED`. Waiting for a recorded task gives
+    /// `INVALID_ARGUMENT`.
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` if this thread is recording already.
+    pub fn record(&self) -> Result<Recording> {
+        let id = self.core.lock()?.begin_recording()?;
+        Ok(Recording { core: self.core.clone(), id, inputs: 0 })
+    }
+}
+
+/// A graph in the making, from [`Runtime::record`]. Dropping it discards what was recorded.
+#[derive(Debug)]
+#[must_use = "tasks are recorded only while this lives"]
+pub struct Recording {
+    core: Arc<Core>,
+    id: u64,
+    inputs: u32,
+}
+
+impl Recording {
+    /// A parameter that each launch sets. Pass it in place of a kernel's value.
+    pub fn input<T: ?Sized>(&mut self) -> Input<T> {
+        let id = InputId { recording: self.id, index: self.inputs };
+        self.inputs = self.inputs.saturating_add(1);
+        Input { id, value: PhantomData }
+    }
+
+    /// Ends the recording.
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` if nothing was recorded; `OUT_OF_MEMORY` if the arena has no room for it.
+    pub fn finish(self) -> Result<Graph> {
+        let recorded = self.core.lock()?.end_recording(self.id).unwrap_or_default();
+        let plan = Arc::new(Plan::new(recorded, &self.core.arena)?);
+        let (core, recording, inputs) = (self.core.clone(), self.id, self.inputs as usize);
+        Ok(Graph { core, plan, recording, inputs, deadline: None })
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        if let Ok(mut locked) = self.core.lock() {
+            locked.end_recording(self.id);
+        }
+    }
+}
+
+/// Stands for a `T` that each launch of a graph sets. An `Input<[u8]>` is for the dynamic form.
+pub struct Input<T: ?Sized> {
+    pub(crate) id: InputId,
+    value: PhantomData<fn(&T)>,
+}
+
+impl<T: ?Sized> Input<T> {
+    /// Its place among its graph's inputs, for [`Context::input`](crate::Context::input).
+    pub fn index(self) -> usize {
+        self.id.index as usize
+    }
+}
+
+impl<T: Serialize> Input<T> {
+    /// Its value for one launch.
+    pub fn set(self, value: &T) -> InputValue {
+        InputValue { id: self.id, bytes: codec::encode(value) }
+    }
+}
+
+impl Input<[u8]> {
+    /// Its value for one launch, which arrives as just these bytes.
+    pub fn set_bytes(self, bytes: &[u8]) -> InputValue {
+        InputValue { id: self.id, bytes: Ok(bytes.into()) }
+    }
+}
+
+impl<T: ?Sized> Clone for Input<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T: ?Sized> Copy for Input<T> {}
+
+impl<T: ?Sized> std::fmt::Debug for Input<T> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Input({})", self.id.index)
+    }
+}
+
+/// An [`Input`] with its value, for [`Graph::launch`].
+#[derive(Clone, Debug)]
+pub struct InputValue {
+    id: InputId,
+    bytes: Result<Vec<u8>>,
+}
+
+/// Recorded tasks, with the order that their ranges imply. It does not keep their buffers alive.
+#[derive(Clone, Debug)]
+pub struct Graph {
+    core: Arc<Core>,
+    plan: Arc<Plan>,
+    recording: u64,
+    inputs: usize,
+    deadline: Option<Duration>,
+}
+
+impl Graph {
+    /// The same graph, giving each launch `deadline` as
+    /// [`Stream::with_deadline`](crate::Stream::with_deadline) does.
+    #[must_use]
+    pub fn with_deadline(&self, deadline: Duration) -> Self {
+        let mut graph = self.clone();
+        graph.deadline = Some(deadline);
+        graph
+    }
+
+    /// Runs its tasks again, after the earlier tasks that conflict with them, with one value for each
+    /// of its inputs. The result has one rank for each stream; kernels' own results are dropped.
+    ///
+    /// Workers validate every step of every launch. The first step to fail fails the whole launch,
+    /// and all that the graph writes is then invalid.
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` unless each input is set once. `STALE_HANDLE` if a buffer has been freed,
+    /// or a state has died or had its bindings changed; `BACKING_LOST` if a buffer died with its
+    /// worker; `BUFFER_BUSY` if a view is in the way.
+    pub fn launch(&self, inputs: &[InputValue]) -> Result<GroupTask<()>> {
+        let mut values = SmallVec::<[Option<&[u8]>; 8]>::from_elem(None, self.inputs);
+        for InputValue { id, bytes } in inputs {
+            let place =
+                values.get_mut(id.index as usize).filter(|_| id.recording == self.recording);
+            let place = place.ok_or_else(|| Error::invalid("an input belongs to another graph"))?;
+            if place.replace(bytes.as_deref().map_err(Error::clone)?).is_some() {
+                return Err(Error::invalid(format!("input {} is set twice", id.index)));
+            }
+        }
+        if let Some(index) = values.iter().position(Option::is_none) {
+            return Err(Error::invalid(format!("input {index} of the graph is not set")));
+        }
+        let values = values.into_iter().flatten().collect();
+        self.core.launch(&self.plan, values, self.deadline).map(GroupTask::new)
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // A forked copy would clear the original's steps.
+        if self.core.check_process().is_err() {
+            std::mem::forget(self.plan.clone());
+        }
+    }
+}

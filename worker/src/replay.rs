@@ -1,0 +1,150 @@
+//! Replaying one stream's share of a graph. Every step is validated, as a task by itself would be.
+//!
+//! A launch is a group task with one rank for each stream. It ends at a barrier, so it succeeds on
+//! no stream unless every step did.
+
+use smallvec::SmallVec;
+
+use crate::barrier::{Barriers, await_mark};
+use crate::executor::Running;
+use crate::fault::{KillPoint, Site};
+use crate::in_flight::only_queues;
+use crate::ops::Operations;
+use crate::protocol::{
+    Command, LaunchPayload, Mark, Op, ReplayPayload, Splice, Step, Stretch, TaskId,
+};
+use crate::validate::{Checked, Validator};
+use crate::{Error, Result};
+
+/// A stream's working space for replays.
+#[derive(Default)]
+pub(crate) struct Replayer {
+    validator: Validator,
+    words: Vec<u64>,
+    payload: Vec<u8>,
+    reply: Vec<u8>,
+    /// Whether the chip may still be working on earlier steps.
+    is_busy: bool,
+}
+
+impl Replayer {
+    pub(crate) fn replay(&mut self, launch: &Running<'_>, work: &mut Operations) -> Result<()> {
+        let payload = ReplayPayload::decode(launch.command.payload)?;
+        let list = launch.worker.arena.get(payload.start as usize..);
+        let mut list = list.and_then(|rest| rest.get(..payload.len as usize)).ok_or_else(bad)?;
+        let mut words = std::mem::take(&mut self.words);
+        while !list.is_empty() {
+            launch.check_stop()?;
+            let step = Step::fetch(&mut list, &mut words)?;
+            launch.stream.pass(launch.number, Mark::at_step(step.index));
+            self.take_step(launch, step, &words, &payload.inputs, work)?;
+        }
+        self.words = words;
+        self.await_chip(launch, work);
+        launch.barriers.move_to(payload.steps);
+        launch.barriers.enter(launch)
+    }
+
+    fn take_step(
+        &mut self,
+        launch: &Running<'_>,
+        step: Step,
+        words: &[u64],
+        inputs: &[&[u8]],
+        work: &mut Operations,
+    ) -> Result<()> {
+        let (splices, command) = step.parts(words);
+        let mut command = Command::decode(command)?;
+        let rank = |task: TaskId| launch.command.group().nth(task.stream()).ok_or_else(bad);
+        for wait in command.waits() {
+            let finished = Mark::at_step((wait.task.number() as u32).wrapping_add(1));
+            launch.barriers.keep(await_mark(launch, rank(wait.task)?, finished))?;
+        }
+        let mut peers = SmallVec::<[u64; 8]>::new();
+        for peer in command.group() {
+            peers.push(rank(peer)?.to_bits());
+        }
+        let mut payload = std::mem::take(&mut self.payload);
+        command.tasks = &peers;
+        if splices.len() > 0 {
+            splice(&command, splices, inputs, &mut payload)?;
+            command.payload = &payload;
+        }
+        launch.post().during(Stretch::Step(step.index), || {
+            self.dispatch(launch, step, &command, inputs, work)
+        })?;
+        self.payload = payload;
+        if step.is_awaited {
+            launch.stream.arrive(launch.number, Mark::at_step(step.index.wrapping_add(1)));
+        }
+        Ok(())
+    }
+
+    fn dispatch(
+        &mut self,
+        launch: &Running<'_>,
+        step: Step,
+        command: &Command<'_>,
+        inputs: &[&[u8]],
+        work: &mut Operations,
+    ) -> Result<()> {
+        let (worker, is_queued) = (launch.worker, only_queues(command.op));
+        if !command.op.can_be_recorded() {
+            return Err(bad());
+        }
+        let args = self.validator.validate(worker, command)?;
+        worker.faults.pass(Site::Dispatch)?;
+        worker.faults.reach(&KillPoint::BeforeDispatch);
+        if self.is_busy && (!is_queued || args.iter().any(Checked::is_on_peer)) {
+            work.finish(worker);
+        }
+        let barriers = Barriers::default();
+        barriers.move_to(step.index);
+        let task = Running { command, args, barriers, inputs: Some(inputs), ..*launch };
+        self.reply.clear();
+        let result = work.dispatch(&task, &mut self.reply);
+        // Before the payload goes: the queue may have been given its address.
+        self.is_busy = is_queued && !step.is_awaited && result.is_ok();
+        if !self.is_busy {
+            work.finish(worker);
+        }
+        launch.barriers.keep(task.barriers.take_error().map_or(Ok(()), Err))?;
+        result?;
+        if command.op == Op::Kernel && command.rank.is_some() {
+            launch.barriers.keep(task.barriers.leave(&task))?;
+        }
+        Ok(())
+    }
+
+    fn await_chip(&mut self, launch: &Running<'_>, work: &mut Operations) {
+        if std::mem::take(&mut self.is_busy) {
+            work.finish(launch.worker);
+        }
+    }
+}
+
+/// Writes the command's payload to `payload`, with the inputs in their places.
+fn splice(
+    command: &Command<'_>,
+    splices: impl Iterator<Item = Splice>,
+    inputs: &[&[u8]],
+    payload: &mut Vec<u8>,
+) -> Result<()> {
+    let mut copied = 0;
+    payload.clear();
+    for Splice { offset, input } in splices {
+        let input = inputs.get(input as usize).ok_or_else(bad)?;
+        payload.extend_from_slice(command.payload.get(copied..offset as usize).ok_or_else(bad)?);
+        if command.op == Op::Launch {
+            payload.extend_from_slice(&LaunchPayload::prefix(input.len())?);
+        }
+        payload.extend_from_slice(input);
+        copied = offset as usize;
+    }
+    payload.extend_from_slice(&command.payload[copied..]);
+    Ok(())
+}
+
+fn bad() -> Error {
+    Error::malformed("graph")
+}
