@@ -9,6 +9,7 @@ use std::ops::Range;
 use chipfork_worker::Endpoint;
 use chipfork_worker::backend::host::HostQueue;
 use chipfork_worker::backend::{Queue, Region, Span};
+use chipfork_worker::rules::check_aliasing;
 
 use super::Cluster;
 use crate::{Access, Buffer, ElementType, Error, Pod, ReduceOp, Result};
@@ -20,8 +21,9 @@ const PIECE_BYTES: usize = 4 << 20;
 /// use [`Group::vmm_windows`](crate::Group::vmm_windows), or host backings. The calls come after
 /// earlier tasks on these buffers.
 ///
-/// If arguments are refused or the nodes disagree, nothing is written. After any other error, what
-/// the call should have written is unspecified on **every** node, even where it can still be read.
+/// If the nodes disagree, or a length, root or buffer breaks a rule, nothing is written. After any
+/// other error, what the call should have written is unspecified on **every** node, even where it
+/// can still be read.
 impl Cluster {
     /// Replaces every rank's buffer with the reduction of them all.
     ///
@@ -35,7 +37,7 @@ impl Cluster {
     ) -> Result<()> {
         let buffers = handles(buffers);
         let call = format!("all_reduce ({op:?}) of {}", describe(&buffers));
-        self.agree(&call, self.check("buffers", &buffers, Access::ReadWrite))?;
+        self.agree(&call, self.check_in_place(&buffers))?;
 
         let mut outcome =
             self.group.all_reduce(&buffers, op).and_then(|task| task.wait()).map(drop);
@@ -95,7 +97,7 @@ impl Cluster {
         let sender = sender.ok_or_else(|| {
             Error::invalid(format!("there is no rank {root} in a cluster of {}", self.ranks()))
         });
-        let checked = self.check("buffers", &buffers, Access::ReadWrite).and(sender);
+        let checked = self.check_in_place(&buffers).and(sender);
         let sender = self.agree(&call, checked)?;
 
         let is_sender = sender == self.node();
@@ -129,6 +131,11 @@ impl Cluster {
         Ok(())
     }
 
+    fn check_in_place<T: Pod>(&self, buffers: &[&Buffer<T>]) -> Result<()> {
+        self.check("buffers", buffers, Access::ReadWrite)?;
+        check_apart(&[], buffers)
+    }
+
     fn check_gather<T: Pod>(
         &self,
         sources: &[&Buffer<T>],
@@ -141,8 +148,14 @@ impl Cluster {
             let message = format!("each destination must have {needed} elements, not {len}");
             return Err(Error::invalid(message));
         }
-        Ok(())
+        check_apart(sources, destinations)
     }
+}
+
+fn check_apart<T: Pod>(read: &[&Buffer<T>], written: &[&Buffer<T>]) -> Result<()> {
+    let read = read.iter().map(|buffer| buffer.arg(Access::Read));
+    let args: Vec<_> = read.chain(written.iter().map(|buffer| buffer.arg(Access::Write))).collect();
+    check_aliasing(&args, args.len())
 }
 
 /// Asks once, so that every step gets the same ranges.
