@@ -2,6 +2,7 @@
 
 mod model;
 mod program;
+mod replayed;
 mod run;
 
 use std::cell::Cell;

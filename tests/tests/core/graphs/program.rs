@@ -113,7 +113,7 @@ fn reachable(worker: WorkerId, writes: bool) -> Vec<usize> {
     (0..BUFFERS.len()).filter(reaches).collect()
 }
 
-fn task(with_failures: bool) -> impl Strategy<Value = Step> {
+pub fn task(with_failures: bool) -> impl Strategy<Value = Step> {
     let works = select(&[Work::Update, Work::Update, Work::Overwrite, Work::Copy, Work::Fill][..]);
     let fails = proptest::bool::weighted(if with_failures { 0.08 } else { 0.0 });
     let tasks = (select(&PLACES[..]), works, fails, lengths(), lengths());

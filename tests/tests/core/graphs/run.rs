@@ -50,7 +50,13 @@ impl Submitted {
     }
 }
 
-fn stream(rt: &Runtime, (worker, index): Place) -> Result<Stream> {
+pub fn buffers(rt: &Runtime) -> [Buffer<u32>; BUFFERS.len()] {
+    BUFFERS.map(|(backing, owner, grant)| {
+        allocate_on(rt, owner, &[(1 - owner, grant)], backing, LEN).unwrap()
+    })
+}
+
+pub fn stream(rt: &Runtime, (worker, index): Place) -> Result<Stream> {
     match worker {
         WorkerId::Chip(chip) => rt.chip(chip)?.stream(index),
         host => rt.host(host.index()).map(|host| Stream::clone(host)),
@@ -78,9 +84,7 @@ pub fn run(
     ring_slots: usize,
     program: &[Step],
 ) -> Result<Vec<Outcome>> {
-    let buffers = BUFFERS.map(|(backing, owner, grant)| {
-        allocate_on::<u32>(rt, owner, &[(1 - owner, grant)], backing, LEN).unwrap()
-    });
+    let buffers = buffers(rt);
     let at =
         |slice: &Slice| -> Result<Buffer<u32>> { buffers[slice.buffer].slice(slice.range.clone()) };
     let (signal, mut stalled_since) = (rt.signal()?, None);
