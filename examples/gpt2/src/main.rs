@@ -56,6 +56,9 @@ struct Options {
     /// Write each new token's logits to this file, as little-endian float32
     #[arg(long, value_name = "FILE")]
     logits: Option<PathBuf>,
+    /// Record a timeline of all processes in this file, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Print only token_ids, text, tokens_per_second, restarts and weight_bytes_read
     #[arg(long)]
     json: bool,
@@ -169,7 +172,10 @@ fn run(options: &Options) -> Result<()> {
     let shards = (0..options.chips).map(plan).collect::<Result<Vec<_>>>()?;
 
     let cluster = Cluster::start(|| {
-        let builder = Runtime::builder().hosts(1).chips(Cpu, options.chips).streams_per_chip(1);
+        let mut builder = Runtime::builder().hosts(1).chips(Cpu, options.chips).streams_per_chip(1);
+        if let Some(path) = &options.trace {
+            builder = builder.trace(path);
+        }
         builder.init_hosts(text::load_tokenizer, tokenizer.clone())
     })?;
     let prompt = text::encode(&cluster, &options.prompt)?;

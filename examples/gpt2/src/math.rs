@@ -4,9 +4,6 @@
 //! batches equals one that was made token by token.
 #![allow(unsafe_code)]
 
-/// Weights are taken in tiles of about this many, which stay in the L1 cache from row to row.
-const TILE: usize = 6 << 10;
-
 /// `output += matrix × input`, where `strides` lead to the matrix's next row and next column.
 fn add_product(output: &mut [f32], matrix: &[f32], strides: [usize; 2], input: &[f32]) {
     let (rows, columns) = (output.len(), input.len());
@@ -39,14 +36,12 @@ fn add_product(output: &mut [f32], matrix: &[f32], strides: [usize; 2], input: &
 
 /// Adds `matrix × input` to each output row. The matrix and the inputs have rows of `width`.
 ///
-/// One product of two matrices would round differently for each number of rows.
+/// One product of two matrices would round differently for each number of rows. This way the matrix
+/// is read from end to end, as memory is fastest, and is in the CPU's cache for further rows.
 pub fn project(outputs: &mut [f32], matrix: &[f32], inputs: &[f32], width: usize) {
-    let (height, tile_rows) = (matrix.len() / width, (TILE / width).max(1).next_multiple_of(4));
-    for (index, tile) in matrix.chunks(tile_rows * width).enumerate() {
-        for (output, input) in outputs.chunks_exact_mut(height).zip(inputs.chunks_exact(width)) {
-            let output = &mut output[index * tile_rows..][..tile.len() / width];
-            add_product(output, tile, [width, 1], input);
-        }
+    let outputs = outputs.chunks_exact_mut(matrix.len() / width);
+    for (output, input) in outputs.zip(inputs.chunks_exact(width)) {
+        add_product(output, matrix, [width, 1], input);
     }
 }
 
