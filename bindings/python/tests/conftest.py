@@ -1,6 +1,12 @@
+import signal
+
 import pytest
 
 import chipfork
+
+# A shell starts a background job with SIGINT ignored, and Python then installs no handler, here or
+# in the tests' scripts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
