@@ -150,7 +150,8 @@ pub fn failure<T: Debug>(result: chipfork::Result<T>, code: Code, words: &[&str]
 pub fn assert_hold<T: Pod>(windows: &[Window<T>], expected: &[T]) {
     for (chip, window) in windows.iter().enumerate() {
         let held = window.to_vec().unwrap();
-        let is_same = bytemuck::cast_slice::<T, u8>(&held) == bytemuck::cast_slice(expected);
+        let is_same =
+            bytemuck::cast_slice::<T, u8>(&held) == bytemuck::cast_slice::<T, u8>(expected);
         assert!(is_same, "chip {chip} differs, in {} × {}", held.len(), std::any::type_name::<T>());
     }
 }
