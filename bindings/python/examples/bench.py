@@ -4,6 +4,7 @@ Each figure is the median of the turns. With --check, a missed aim is a non-zero
 """
 
 import argparse
+import functools
 import multiprocessing
 import statistics
 import sys
@@ -16,6 +17,7 @@ import chipfork
 
 SPEEDUP_AIM = 25
 SIZE_TOLERANCE = 1.15
+STEPS = 100
 
 
 def nothing(*_):
@@ -38,6 +40,25 @@ def pipelined(executor):
     return run
 
 
+def steps(chip, buffer, factor):
+    return [chip.submit(nothing, buffer, factor) for _ in range(STEPS)][-1]
+
+
+def submissions(submit_steps, wait):
+    """Runs of `STEPS` tasks. Returns the seconds that submitting took, unless waiting counts too."""
+
+    def run(tasks):
+        seconds = 0
+        for _ in range(tasks // STEPS):
+            began = time.perf_counter()
+            last = submit_steps(2.0)
+            seconds += time.perf_counter() - began
+            last.result()
+        return None if wait else seconds
+
+    return run
+
+
 def pool_broadcasts(pool, argument):
     def run(tasks):
         for _ in range(tasks):
@@ -53,8 +74,8 @@ def in_turns(turns, *sides):
     for _ in range(turns + 1):
         for (run, tasks), samples in zip(sides, times, strict=True):
             began = time.perf_counter()
-            run(tasks)
-            samples.append((time.perf_counter() - began) / tasks * 1e6)
+            seconds = run(tasks) or time.perf_counter() - began
+            samples.append(seconds / tasks * 1e6)
     return [statistics.median(samples[1:]) for samples in times]
 
 
@@ -89,6 +110,14 @@ def main():
         sides = (round_trips(rt.group(), block), 200), (pool_broadcasts(pair, block), 50)
         ours, theirs = in_turns(turns, *sides)
         report("64 KiB array to two chips", ours, name, theirs)
+
+        singly = functools.partial(steps, chip, buffers[1])
+        with rt.record() as graph:
+            singly(graph.input())
+        for what, wait in ("replay, submitter per task", False), ("replay, whole per task", True):
+            sides = ((submissions(way, wait), 2000) for way in (graph.launch, singly))
+            ours, theirs = in_turns(turns, *sides)
+            report(what, ours, "submitted singly", theirs)
     met = min(latency, rate) >= SPEEDUP_AIM and large <= small * SIZE_TOLERANCE
     print("all aims met" if met else "an aim was missed")
     return options.check and not met

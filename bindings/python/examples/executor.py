@@ -81,6 +81,6 @@ with chipfork.Runtime(chips=RANKS, preload=["torch"], env={"OMP_NUM_THREADS": "1
 
     events = rt.events()
     os.kill(rt.chips[1].pid, signal.SIGKILL)
-    print(events.get(timeout=30).error)
+    print(events.next(timeout=30).error)
     executor.recover()
     check(executor, model)

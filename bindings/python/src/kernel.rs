@@ -13,6 +13,7 @@ use pyo3::types::PyBytes;
 
 use crate::dlpack;
 use crate::error::{OrRaise, blocking, from_exception, invalid, to_json};
+use crate::graph::STEP_MARK;
 use crate::memory::Memory;
 
 const WORKER_MODULE: &str = "chipfork._serve";
@@ -151,6 +152,17 @@ impl Call {
             context.bound_span(name).and_then(|(arg, span)| lend(context, arg, span))
         })
         .or_raise()
+    }
+
+    #[staticmethod]
+    fn input(py: Python<'_>, index: usize) -> PyResult<Bound<'_, PyBytes>> {
+        with_context(|context| Ok(PyBytes::new(py, context.input(index)?))).or_raise()
+    }
+
+    /// Whether it is a step of a graph.
+    #[staticmethod]
+    fn is_step() -> PyResult<bool> {
+        with_context(|context| Ok(context.input(STEP_MARK).is_ok())).or_raise()
     }
 
     /// The rank in the group task, and the number of ranks.

@@ -4,6 +4,7 @@
 mod buffer;
 mod dlpack;
 mod error;
+mod graph;
 mod group;
 mod kernel;
 mod memory;
@@ -17,6 +18,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         buffer::Buffer,
+        graph::{Graph, Input, Recording},
         group::{Group, State},
         kernel::{Call, run_supervisor},
         memory::{Exporter, Memory},

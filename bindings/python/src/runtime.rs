@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use pyo3::prelude::*;
 
 use crate::buffer::{Buffer, grant};
 use crate::error::{OrRaise, blocking, duration, exception, from_json, invalid, to_json};
+use crate::graph::Recording;
 use crate::group::Group;
 use crate::kernel;
 use crate::stream::{DeviceKernel, Kernel, Signal, Stream};
@@ -23,6 +25,10 @@ type Variable = (Option<Place>, OsString, OsString);
 
 fn worker_id((is_chip, index): Place) -> WorkerId {
     if is_chip { WorkerId::Chip(index) } else { WorkerId::Host(index) }
+}
+
+fn place(id: WorkerId) -> Place {
+    (id.is_chip(), id.index())
 }
 
 /// Whatever is `None` keeps the builder's default.
@@ -44,6 +50,7 @@ struct Options {
     ring_slots: Option<usize>,
     arena_bytes: Option<u64>,
     chip_memory: Option<u64>,
+    trace: Option<PathBuf>,
 }
 
 fn supervised_by(words: &[OsString], env: &[Variable]) -> PyResult<Builder> {
@@ -99,6 +106,7 @@ impl Options {
         builder = set(builder, self.streams_per_chip, Builder::streams_per_chip);
         builder = set(builder, self.ring_slots, Builder::ring_slots);
         builder = set(builder, self.arena_bytes, Builder::arena_bytes);
+        builder = set(builder, self.trace, Builder::trace);
         Ok(set(builder, self.chip_memory, Builder::chip_memory))
     }
 }
@@ -167,6 +175,10 @@ impl Runtime {
         self.runtime.group(chips).map(Group).or_raise()
     }
 
+    fn record(&self) -> PyResult<Recording> {
+        self.runtime.record().map(Recording::from).or_raise()
+    }
+
     fn signal(&self) -> PyResult<Signal> {
         self.runtime.signal().map(Signal).or_raise()
     }
@@ -188,8 +200,8 @@ impl Runtime {
         self.runtime.chip(chip).map(|chip| to_json(chip.info())).or_raise()
     }
 
-    fn chip_memory(&self, py: Python<'_>, chip: usize) -> PyResult<(u64, u64)> {
-        blocking(py, || self.runtime.chip(chip)?.memory().map(|memory| (memory.free, memory.total)))
+    fn chip_memory(&self, py: Python<'_>, chip: usize) -> PyResult<String> {
+        blocking(py, || self.runtime.chip(chip)?.memory().map(|memory| to_json(&memory)))
     }
 
     fn fork_shm(&self, py: Python<'_>, len: usize) -> PyResult<Buffer> {
@@ -256,8 +268,8 @@ impl Runtime {
 #[pyclass(frozen, module = "chipfork._native")]
 pub(crate) struct Events(chipfork::Events);
 
-/// The kind, worker, incarnation, pid and error.
-type EventFields<'py> = (&'static str, String, u32, u32, Option<Bound<'py, PyAny>>);
+/// The worker, incarnation and pid; for a death, its error and whether a replacement is coming.
+type EventFields<'py> = (Place, u32, u32, Option<Bound<'py, PyAny>>, bool);
 
 #[pymethods]
 impl Events {
@@ -265,11 +277,11 @@ impl Events {
     fn next<'py>(&self, py: Python<'py>, timeout: f64) -> PyResult<Option<EventFields<'py>>> {
         let timeout = duration(Some(timeout))?;
         Ok(match blocking(py, || self.0.next_timeout(timeout))? {
-            Event::Died { worker, incarnation, pid, error, .. } => {
-                Some(("died", worker.to_string(), incarnation, pid, Some(exception(py, &error)?)))
+            Event::Died { worker, incarnation, pid, error, replaced, .. } => {
+                Some((place(worker), incarnation, pid, Some(exception(py, &error)?), replaced))
             }
             Event::Replaced { worker, incarnation, pid, .. } => {
-                Some(("replaced", worker.to_string(), incarnation, pid, None))
+                Some((place(worker), incarnation, pid, None, false))
             }
             _ => None,
         })

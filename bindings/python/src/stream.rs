@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 
 use crate::buffer::{Buffer, Use, arg, with_width};
 use crate::error::{OrRaise, blocking, duration};
+use crate::graph::Input;
 use crate::task::{Receipt, Work};
 
 /// The kernel that calls Python, under one function's name, and the buffer with that function.
@@ -40,15 +41,16 @@ impl Signal {
         self.0.set(value).or_raise()
     }
 
-    fn wait(&self, py: Python<'_>, value: u64, timeout: Option<f64>) -> PyResult<()> {
+    fn wait(&self, py: Python<'_>, value: u64, timeout: Option<f64>) -> PyResult<u64> {
         let timeout = duration(timeout)?;
-        blocking(py, || self.0.wait_timeout(value, timeout).map(drop))
+        blocking(py, || self.0.wait_timeout(value, timeout))
     }
 }
 
 #[derive(FromPyObject)]
 enum Parameter<'py> {
     Buffer(Use<'py>),
+    Input(Bound<'py, Input>),
     Value(Vec<u8>),
 }
 
@@ -104,9 +106,9 @@ impl Stream {
         file: (PathBuf, u64, bool),
         is_write: bool,
     ) -> PyResult<Receipt> {
-        let (path, offset, direct) = file;
+        let (path, offset, buffered) = file;
         let position = FilePosition::new(path, offset);
-        let position = if direct { position } else { position.buffered() };
+        let position = if buffered { position.buffered() } else { position };
         submit(py, Work::Transfer, || match is_write {
             true => self.0.write_file(&buffer.bytes, &position),
             false => self.0.read_file(&position, &buffer.bytes),
@@ -131,6 +133,7 @@ impl Stream {
         let grid = Grid::new(grid.0, grid.1).with_shared_bytes(grid.2);
         let arguments = parameters.iter().map(|parameter| match parameter {
             Parameter::Buffer(buffer) => arg(buffer).into(),
+            Parameter::Input(input) => LaunchArg::input(input.get().0),
             Parameter::Value(value) => LaunchArg::bytes(value),
         });
         let arguments: Vec<_> = arguments.collect();

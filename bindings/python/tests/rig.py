@@ -49,7 +49,7 @@ def kill(rt, worker):
     """Returns once the runtime knows of the death."""
     events, pid = rt.events(), worker.pid
     os.kill(pid, signal.SIGKILL)
-    while (event := events.get(DEADLINE)).kind != "died" or event.pid != pid:
+    while (event := events.next(DEADLINE)).kind != "died" or event.pid != pid:
         pass
 
 

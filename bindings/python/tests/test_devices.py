@@ -76,6 +76,21 @@ def test_a_module_is_launched_with_its_grid_and_values(gpus):
         chip.launch(echo, 1, blocks=1, threads=1)
 
 
+def test_one_input_serves_a_device_kernel_and_a_function(gpus):
+    chip, echo = gpus.chips[0], gpus.device_kernel(b"fake module\necho\n", "echo")
+    words, seen = chip.device_malloc(30, "uint32"), gpus.fork_shm(1, "uint64")
+    with gpus.record() as graph:
+        number, block = graph.input(), graph.input()
+        values = np.uint8(1), number, np.uint16(3), block
+        chip.launch(echo, out(words), *values, blocks=1, threads=1)
+        chip.submit(np.copyto, out(seen), number)
+    for sent in 2, 9:
+        graph.launch(np.uint64(sent), bytes([sent] * 12))
+        assert words.to_numpy()[[8, 29]].tolist() == [sent, sent] and seen.to_numpy()[0] == sent
+    with refused("INVALID_ARGUMENT", "np.int32"):
+        graph.launch(2, bytes(12))
+
+
 def test_workers_run_although_the_application_has_initialised_the_driver(fake_driver):
     output = run_script(f"""
         import ctypes
@@ -110,6 +125,10 @@ def test_source_is_compiled_and_launched_on_opencl():
         scale = rt.device_kernel(SCALE, "scale", ["-DFACTOR=2"])
         chip.launch(scale, inout(x), np.float32(1.5), blocks=2, threads=2).result(DEADLINE)
         assert x.to_numpy().tolist() == [3, 6, 9, 12]
+        with rt.record() as graph:
+            chip.launch(scale, inout(x), graph.input(), blocks=1, threads=2)
+        graph.launch(np.float32(5))
+        assert x.to_numpy().tolist() == [30, 60, 9, 12]
         broken = chip.launch(
             rt.device_kernel(SCALE, "scale"), x, np.float32(1), blocks=1, threads=1
         )

@@ -33,8 +33,9 @@ def test_a_crash_fails_its_task_and_the_queue_and_a_replacement_serves():
         assert [error.code for error in errors] == ["WORKER_DIED"] * 3
         assert errors[0].facts["signal"] == signal.SIGSEGV
         assert [error.facts["started"] for error in errors] == [True, False, False]
-        died, replaced = events.get(DEADLINE), events.get(DEADLINE)
-        assert (died.kind, died.worker, died.error.code) == ("died", "chip 0", "WORKER_DIED")
+        died, replaced = events.next(DEADLINE), events.next(DEADLINE)
+        assert (died.kind, died.worker, died.error.code) == ("died", chip.id, "WORKER_DIED")
+        assert died.will_be_replaced and str(died.worker) == "chip 0"
         assert (replaced.kind, replaced.incarnation) == ("replaced", 1)
         assert chip.submit(os.getpid).result(DEADLINE) == replaced.pid
     assert list(events) == []

@@ -224,7 +224,7 @@ def test_whatever_a_kernel_raises_arrives_and_the_worker_lives(rt, make, name, m
     pid, error = rt.chips[0].pid, failure(rt.chips[0].submit(raiser))
     for it in error, pickle.loads(pickle.dumps(error)):
         assert (it.code, it.type_name, it.remote_message) == ("KERNEL_FAILED", name, message)
-        assert (it.facts["worker"], it.facts["task"]) == ("chip 0", "raiser")
+        assert (it.facts["worker"], it.facts["task"]) == (rt.chips[0].id, "raiser")
         assert "raise make()" in it.traceback and "_serve" not in it.traceback
     assert rt.chips[0].pid == pid
 

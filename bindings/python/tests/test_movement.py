@@ -49,7 +49,7 @@ def test_files_go_to_and_from_device_memory(rt, tmp_path):
     chip.inject(source, b"abcd")
     assert chip.write_file(source, path, offset=2).result(DEADLINE) == 4
     assert path.read_bytes() == b"\0\0abcd"
-    assert chip.read_file(path, target, offset=3, direct=False).result(DEADLINE) == 3
+    assert chip.read_file(path, target, offset=3, buffered=True).result(DEADLINE) == 3
     assert target.to_numpy().tobytes() == b"bcd" + bytes(5)
     assert failure(chip.read_file(tmp_path / "absent", target)).facts["errno"] == 2
 
@@ -100,9 +100,9 @@ def test_bad_collectives_are_refused(rt):
 def test_a_rank_that_fails_releases_the_others_from_their_barrier(rt):
     def meet(divisor):
         context = chipfork.context()
-        share = context.group_rank / divisor
+        share = context.rank / divisor
         context.barrier()
-        return context.rank, share
+        return context.worker.rank, share
 
     assert value(rt.group([1, 0]), meet, 1) == [(1, 0), (0, 1)]
     task = rt.group().submit(meet, chipfork.per_rank([1, 0]))

@@ -40,7 +40,8 @@ def test_calls_on_one_rank_and_on_all_keep_their_order(rt):
 def test_one_ranks_result_comes_with_every_ranks_errors(rt):
     logs = rt.group().create(Log).with_result_of(0)
     assert value(logs, "evaluate", per_rank(["1", "sys.stdout.buffer"])) == 1
-    assert failure(logs.submit("evaluate", per_rank(["1", "1 / 0"]))).facts["worker"] == "chip 1"
+    error = failure(logs.submit("evaluate", per_rank(["1", "1 / 0"])))
+    assert error.facts["worker"] == chipfork.WorkerId("chip", 1)
     errors = logs.submit("evaluate", per_rank(["missing", "1 / 0"])).errors(DEADLINE)
     assert {rank: error.type_name for rank, error in errors.items()} == {
         0: "NameError",
@@ -63,13 +64,13 @@ def test_a_bound_buffer_stays_alive_and_takes_part_in_order(rt):
         copy = rt.fork_shm(2, "int32")
         rt.chips[0].stream(1).copy(weights, copy)
     assert copy.numpy().tolist() == [1, 1]
-    free = rt.chips[0].memory()[0]
+    free = rt.chips[0].memory()["free"]
     del weights
     rt.sync()
     assert value(log, "evaluate", "self.weights.tolist()") == [[1, 1]]
     log.unbind("weights")
     rt.sync()
-    assert rt.chips[0].memory()[0] == free + 8
+    assert rt.chips[0].memory()["free"] == free + 8
     assert value(log, "evaluate", "self.weights") == [None]
 
 

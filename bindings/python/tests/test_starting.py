@@ -53,7 +53,7 @@ def test_a_thread_that_holds_a_lock_hinders_neither_start_nor_restart():
     taken.wait(DEADLINE)
     with chipfork.Runtime(chips=1) as rt:
         kill(rt, rt.chips[0])
-        assert value(rt.chips[0], lambda: chipfork.context().incarnation) == 1
+        assert value(rt.chips[0], lambda: chipfork.context().worker.incarnation) == 1
     release.set()
     holder.join()
 
@@ -65,10 +65,10 @@ def test_a_ranks_environment_applies_before_its_imports(write_module):
         assert "numpy" not in sys.modules
         import reads_rank
 
-        return worker.kind, worker.rank, worker.world_size, reads_rank.SEEN
+        return worker.id.kind, worker.rank, worker.world_size, reads_rank.SEEN
 
     own = {"chip_env": [{"OWN": "a"}, {"OWN": "b"}], "host_env": [{"OWN": "h"}]}
-    with chipfork.Runtime(1, 2, init=init, env={"SHARED": "s"}, **own) as rt:
+    with chipfork.Runtime(hosts=1, chips=2, init=init, env={"SHARED": "s"}, **own) as rt:
         states = [value(it, lambda: chipfork.context().state) for it in rt.hosts + rt.chips]
     assert states == [("host", 0, 1, "sh"), ("chip", 0, 2, "sa"), ("chip", 1, 2, "sb")]
     assert "SHARED" not in os.environ

@@ -108,7 +108,7 @@ def test_threads_share_tasks_while_callbacks_fire_once(rt):
         lambda rt, buffer: buffer.numpy(),
         lambda rt, buffer: buffer.to_numpy(),
         lambda rt, buffer: rt.signal().wait(1),
-        lambda rt, buffer: rt.events().get(),
+        lambda rt, buffer: rt.events().next(),
     ],
     ids=["result", "wait", "full ring", "sync", "numpy", "to_numpy", "signal", "events"],
 )

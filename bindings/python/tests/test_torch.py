@@ -97,15 +97,15 @@ def test_writing_a_read_only_window_through_a_tensor_costs_only_the_worker(rt):
     window = rt.chips[0].vmm_window(4, "int32", peers=[1])
     events = rt.events()
     assert failure(rt.chips[1].submit(overwrite, window)).code == "WORKER_DIED"
-    assert sorted(events.get(DEADLINE).kind for _ in range(4)) == ["died"] * 2 + ["replaced"] * 2
+    assert sorted(events.next(DEADLINE).kind for _ in range(4)) == ["died"] * 2 + ["replaced"] * 2
     assert not window.to_numpy().any()
 
 
 def test_gloo_works_again_after_a_rank_is_killed_and_the_group_restarts(rt):
     def all_reduce():
-        tensor = torch.tensor([chipfork.context().rank + 1])
+        tensor = torch.tensor([chipfork.context().worker.rank + 1])
         torch.distributed.all_reduce(tensor)
-        return tensor.item(), chipfork.context().epoch, os.getpid(), torch.rand(1).item()
+        return tensor.item(), chipfork.context().worker.epoch, os.getpid(), torch.rand(1).item()
 
     incarnation, before = rt.chips[0].wait_ready(DEADLINE), value(rt.group(), all_reduce)
     epoch = before[0][1]

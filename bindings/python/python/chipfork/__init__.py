@@ -1,13 +1,22 @@
 """One worker process per chip, buffers shared without copies, and precise errors.
 
 Start at `Runtime`. Importing this does not import NumPy, so a worker's environment comes first.
+
+Whatever fails raises `Error`. Any call can raise `INVALID_ARGUMENT`, any with a `timeout` (in
+seconds) `DEADLINE_EXCEEDED`, and any that needs a worker `CLOSED` after the close. A Python value
+of the wrong type may be a `TypeError`.
+
+Only `Runtime`, `Error` and `WorkerId` are made by calling the class, and none is for subclassing.
+Records, both dataclasses and dicts, may gain fields.
 """
 
 from . import testing
 from ._buffer import Buffer, Window, inout, out
-from ._context import Context, DeviceArray, context, offer
-from ._errors import Error
+from ._context import Context, DeviceArray, WorkerInfo, context, offer
+from ._errors import Error, WorkerId
+from ._graph import Graph
 from ._group import Group
+from ._recording import Input
 from ._remote import Remote
 from ._runtime import Event, Events, Runtime, inspect, list_chips
 from ._stream import Chip, DeviceKernel, Signal, Stream, Worker
@@ -23,8 +32,10 @@ __all__ = [
     "Error",
     "Event",
     "Events",
+    "Graph",
     "Group",
     "GroupTask",
+    "Input",
     "Remote",
     "Runtime",
     "Signal",
@@ -32,6 +43,8 @@ __all__ = [
     "Task",
     "Window",
     "Worker",
+    "WorkerId",
+    "WorkerInfo",
     "context",
     "inout",
     "inspect",

@@ -24,6 +24,9 @@ class Buffer(_native.Exporter):
 
     Slices share the memory. It is freed when the last of them, of its views and of its tasks is
     gone. A kernel may only read it, unless it is passed as `out(buffer)` or `inout(buffer)`.
+
+    Reading it raises `UPSTREAM_FAILED` after a task that writes it has failed, and any use raises
+    `BACKING_LOST` once it has died with its worker.
     """
 
     def __init__(
@@ -34,14 +37,17 @@ class Buffer(_native.Exporter):
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of its elements."""
         return self._dtype
 
     @property
     def nbytes(self) -> int:
+        """Its size in bytes."""
         return len(self._native)
 
     @property
@@ -63,6 +69,7 @@ class Buffer(_native.Exporter):
         """Waits for the tasks so far that use it, and returns a view of a host backing.
 
         The view only keeps the memory mapped, even past `close`: later tasks do not wait for it.
+        Raises `UNSUPPORTED_ENDPOINT_RELATION` for a chip's memory.
         """
         memory = self._native.view(timeout)
         array: NDArray[Any] = _layout.numpy().ndarray(self._shape, self._dtype, memory)
@@ -75,7 +82,11 @@ class Buffer(_native.Exporter):
         return array
 
     def upload(self, values: ArrayLike) -> None:
-        """Waits for the tasks that use it, and overwrites it. It works on any backing."""
+        """Waits for the tasks that use it, and overwrites it. It works on any backing.
+
+        Raises `INVALID_ARGUMENT` for another shape, and `TYPE_MISMATCH` for values that its dtype
+        cannot hold.
+        """
         array = self._elements(values)
         if array.shape != self._shape:
             raise invalid(f"{self!r} cannot take values of the shape {array.shape}")
@@ -86,7 +97,10 @@ class Buffer(_native.Exporter):
         self._native.mark_valid()
 
     def reshape(self, shape: ShapeLike) -> Buffer:
-        """The same memory in another shape. One length may be -1."""
+        """The same memory in another shape. One length may be -1.
+
+        Raises `INVALID_ARGUMENT` if that has another size.
+        """
         lengths, size = _layout.dimensions(shape), math.prod(self._shape)
         if lengths.count(-1) == 1 and 0 not in lengths:
             rest = size // -math.prod(lengths)
@@ -96,7 +110,10 @@ class Buffer(_native.Exporter):
         return Buffer(self._session, self._native, lengths, self._dtype)
 
     def __getitem__(self, key: object) -> Buffer:
-        """A part, as NumPy would index it; `NOT_SUPPORTED` unless that is contiguous."""
+        """A part, as NumPy would index it.
+
+        Raises `NOT_SUPPORTED` unless that is contiguous, and `OUT_OF_BOUNDS` for a bad index.
+        """
         first, shape = _layout.select(self._shape, key)
         size = self._dtype.itemsize
         part = self._native.slice(first * size, (first + math.prod(shape)) * size)
@@ -126,7 +143,8 @@ class Buffer(_native.Exporter):
         return _layout.DLPACK_HOST
 
     def __reduce__(self) -> NoReturn:
-        raise invalid(f"{self!r} travels only as a task's argument; a function cannot capture it")
+        why = "a function cannot capture it, and it cannot be the value of a graph's input"
+        raise invalid(f"{self!r} travels only as a task's argument; {why}")
 
     def __repr__(self) -> str:
         return f"<{self._native} ({self.backing}, {self._dtype_name}, shape {self._shape})>"
@@ -149,8 +167,17 @@ class Window(Buffer):
 
     _capacity: int
 
+    @property
+    def capacity(self) -> int:
+        """The length that its first axis can grow to."""
+        return self._capacity
+
     def grow(self, length: int) -> None:
-        """Lengthens its first axis in place, up to its capacity. Earlier slices keep their range."""
+        """Lengthens its first axis in place. Earlier slices keep their range.
+
+        Raises `OUT_OF_BOUNDS` past its capacity, `INVALID_ARGUMENT` below its length, and
+        `OUT_OF_MEMORY` if the chip is full.
+        """
         if not self._shape or length < len(self):
             raise invalid(f"{self!r} cannot grow to a length of {length}")
         if length > self._capacity:
@@ -160,7 +187,10 @@ class Window(Buffer):
         self._native, self._shape = self._native.grow(nbytes), shape
 
     def set_grant(self, peer: int, grant: Grant | None) -> None:
-        """Changes what chip `peer` may do with it, after that chip's earlier tasks on it."""
+        """Changes what chip `peer` may do with it, after that chip's earlier tasks on it.
+
+        Raises `INVALID_ARGUMENT` for its owner, or a chip that there is not.
+        """
         writable = None if grant is None else is_writable(grant)
         self._native.set_grant(_layout.count(peer, "a peer"), writable)
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import _layout, _session
-from ._errors import Error
+from ._errors import Error, WorkerId
 from ._layout import Shape
 from ._native import Call, Memory
 
@@ -18,11 +18,11 @@ _DLPACK_DEVICES = {"cuda": 2, "opencl": 4, "hip": 10}
 _DTYPE_NAMES = {code: name for name, code in _layout.DLPACK_DTYPES.items()}
 
 
-@dataclass
-class Context:
-    """A worker, as its init hook and its kernels know it."""
+@dataclass(frozen=True)
+class WorkerInfo:
+    """Who a worker is. Its init hook gets this, and its kernels have it as `context().worker`."""
 
-    kind: Literal["chip", "host"]
+    id: WorkerId
     rank: int
     """Its index among the workers of its kind."""
     world_size: int
@@ -31,12 +31,27 @@ class Context:
     """How many times they have been restarted together."""
     incarnation: int
     """How many workers held this place before it."""
-    backend: str
-    state: Any = field(default=None, repr=False)
+
+
+class Context:
+    """A kernel's view of its worker and its task, from `context()`.
+
+    All but `worker` and `state` raise `INVALID_PROGRAM` off the thread that runs the kernel.
+    """
+
+    state: Any
     """What the init hook returned."""
 
+    def __init__(self, worker: WorkerInfo, backend: str) -> None:
+        self._worker, self._backend, self.state = worker, backend, None
+
     @property
-    def group_rank(self) -> int:
+    def worker(self) -> WorkerInfo:
+        """The worker that runs the kernel."""
+        return self._worker
+
+    @property
+    def rank(self) -> int:
         """This task's rank within its group task; 0 outside one."""
         return Call.group()[0]
 
@@ -47,7 +62,10 @@ class Context:
 
     @property
     def native_stream(self) -> int:
-        """The driver's stream. The task ends only when the work that is queued there is done."""
+        """The driver's stream. The task ends only when the work that is queued there is done.
+
+        Raises `NOT_SUPPORTED` on a host worker, or a chip that has none.
+        """
         return Call.native_stream()
 
     def should_stop(self) -> bool:
@@ -55,7 +73,11 @@ class Context:
         return Call.should_stop()
 
     def barrier(self) -> None:
-        """Waits for every rank of the group task, and raises if one will never come."""
+        """Waits for every rank of the group task.
+
+        Raises `UPSTREAM_FAILED` if another rank has failed, `INVALID_PROGRAM` if it has returned,
+        and `DEADLINE_EXCEEDED` if the task must stop. The task then fails, even if that is caught.
+        """
         Call.barrier()
 
 
@@ -67,16 +89,15 @@ own_values: list[object] = []
 
 
 def context() -> Context:
-    """The worker that runs the caller."""
+    """What a kernel knows of its worker and task. Raises `INVALID_PROGRAM` outside a worker."""
     if current is None:
         raise Error("INVALID_PROGRAM", "only a kernel or an init hook has a context")
     return current
 
 
 def _chip_device() -> tuple[int, int]:
-    worker = context()
-    kind = _DLPACK_DEVICES.get(worker.backend)
-    return (kind, worker.rank) if kind else _layout.DLPACK_HOST
+    kind = _DLPACK_DEVICES.get(context()._backend)
+    return (kind, context().worker.rank) if kind else _layout.DLPACK_HOST
 
 
 class DeviceArray:
@@ -90,10 +111,12 @@ class DeviceArray:
 
     @property
     def shape(self) -> Shape:
+        """Its buffer's shape."""
         return self._shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """Its buffer's dtype."""
         return self._dtype
 
     def __dlpack__(
@@ -142,7 +165,8 @@ class _Offered:
 
     def __reduce__(self) -> tuple[Any, ...]:
         made, shape, dtype = Call.offer(self.tensor.__dlpack__(), _chip_device()[0])
-        return _session.claim, (context().rank, made, tuple(shape), _DTYPE_NAMES.get(dtype, dtype))
+        chip = context().worker.rank
+        return _session.claim, (chip, made, tuple(shape), _DTYPE_NAMES.get(dtype, dtype))
 
 
 def offer(tensor: Any) -> Any:
@@ -150,6 +174,9 @@ def offer(tensor: Any) -> Any:
 
     It is any C-contiguous DLPack tensor in the chip's memory, and is kept alive until that buffer
     is freed. Order covers only tasks that name the buffer; bind it to cover an object's methods.
+
+    Raises `INVALID_ARGUMENT` for what is no tensor. The task fails with `NOT_SUPPORTED` on a host
+    worker, and with `UNSUPPORTED_ENDPOINT_RELATION` if the tensor lies elsewhere.
     """
     if not hasattr(tensor, "__dlpack__"):
         raise Error("INVALID_ARGUMENT", f"a {type(tensor).__name__} is no DLPack tensor")

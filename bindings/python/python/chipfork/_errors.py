@@ -4,18 +4,36 @@ from __future__ import annotations
 
 import json
 from concurrent.futures import CancelledError
+from dataclasses import dataclass
 from traceback import format_exception
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class WorkerId:
+    """A worker's place in its runtime. A replacement takes over its predecessor's."""
+
+    kind: Literal["chip", "host"]
+    index: int
+    """Its place in `Runtime.chips` or `Runtime.hosts`."""
+
+    def __str__(self) -> str:
+        return f"chip {self.index}" if self.kind == "chip" else f"host worker {self.index}"
+
+
+def worker_id(is_chip: bool, index: int) -> WorkerId:
+    return WorkerId("chip" if is_chip else "host", index)
 
 
 class Error(Exception):
     """Anything that goes wrong in chipfork.
 
     `DEADLINE_EXCEEDED` is also a `TimeoutError`, `OUT_OF_BOUNDS` an `IndexError`, and `CANCELLED` a
-    `concurrent.futures.CancelledError`.
+    `concurrent.futures.CancelledError`. A kernel that raises one fails its task with that code, if
+    it is one of chipfork's.
     """
 
     __module__ = "chipfork"
@@ -25,7 +43,7 @@ class Error(Exception):
     message: str
     """All that it says after its code."""
     facts: dict[str, Any]
-    """Those that apply of `worker`, `task`, `requested`, `available`, `signal`, `log` and more."""
+    """Those that apply of `worker` (a `WorkerId`), `task`, `requested`, `signal`, `log` and more."""
     type_name: str | None = None
     """The name of the exception that a kernel or init hook raised."""
     remote_message: str | None = None
@@ -83,17 +101,13 @@ def translate(code: str, message: str, facts: str, cause: Error | None) -> Error
     made.__cause__ = cause
     if "worker" in made.facts:
         [(kind, index)] = made.facts["worker"].items()
-        made.facts["worker"] = worker_name(kind == "chip", index)
+        made.facts["worker"] = worker_id(kind == "chip", index)
     if made.facts.get("subject", "").startswith(_RAISED):
         made.type_name = made.facts.pop("subject").removeprefix(_RAISED)
         made.remote_message = message.partition(f"raised {made.type_name}: ")[2]
         made.traceback = made.facts.pop("log")
         made.add_note(f"\nIn the worker:\n{made.traceback}".rstrip())
     return made
-
-
-def worker_name(is_chip: bool, index: int) -> str:
-    return f"chip {index}" if is_chip else f"host worker {index}"
 
 
 def describe(raised: BaseException, frames: TracebackType | None) -> tuple[str, ...]:

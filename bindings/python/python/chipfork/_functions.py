@@ -14,6 +14,7 @@ from . import _native
 from ._captures import Guard, guards_of
 from ._errors import invalid
 from ._pickling import carries_a_class, pickle_definition, search_path
+from ._recording import keep, recordings
 
 _MOST_FUNCTIONS = 1024
 # Pickles up to this size are kept, to recognise an equal function that is made anew.
@@ -41,7 +42,7 @@ class Functions:
         self._sent: dict[object, _Sent] = {}
 
     def kernel(self, function: Callable[..., Any], name: str | None = None) -> _native.Kernel:
-        """The kernel that runs `function` as it is now."""
+        """The kernel that runs `function` as it is now. A graph in the making keeps it."""
         key: object = id(function) if name is None else name
         anchor: object = function
         sent = self._sent.get(key)
@@ -55,6 +56,8 @@ class Functions:
                 if not is_unchanged():
                     break
             else:
+                if recordings:
+                    keep(sent.kernel)
                 return sent.kernel
         return self._send_anew(function, name, key, anchor)
 
@@ -79,6 +82,7 @@ class Functions:
         except TypeError:
             pass
         sent[key] = _Sent(kernel, guards, getattr(function, "__code__", None), anchor)
+        keep(kernel)
         return kernel
 
     def clear(self) -> None:

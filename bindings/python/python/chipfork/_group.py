@@ -28,6 +28,10 @@ class Group:
 
     A collective takes a buffer for each rank. Every rank must be able to read every source: use
     `vmm_windows`, or host backings. Reductions give the same bits on every rank and run.
+
+    A call raises as one on a `Stream` does. Collectives also raise `INVALID_ARGUMENT` if the buffers'
+    number or sizes do not fit, and `TYPE_MISMATCH` if their dtypes differ. Reductions take floats,
+    `int32` and `int64`; all else is `NOT_SUPPORTED`.
     """
 
     def __init__(self, session: Session, native: _native.Group, chips: tuple[Chip, ...]) -> None:
@@ -35,6 +39,7 @@ class Group:
 
     @property
     def chips(self) -> tuple[Chip, ...]:
+        """Its chips, by rank."""
         return self._chips
 
     def with_deadline(self, seconds: float) -> Group:
@@ -50,14 +55,14 @@ class Group:
         return GroupTask(self._session, self._native.submit(kernel, ranks, None))
 
     def create(self, factory: Callable[..., object], /, *args: Any, **kwargs: Any) -> Remote:
-        """Builds `factory(*args, **kwargs)` on every rank, and waits for that."""
+        """Builds `factory(*args, **kwargs)` on every rank, waits, and raises if a rank fails."""
         chips = [chip.index for chip in self._chips]
         residence = Residence(self._session, self._native, chips, factory, args, kwargs)
         residence.build()
         return Remote(residence, range(len(chips)))
 
     def vmm_windows(self, shape: ShapeLike, dtype: DTypeLike) -> list[Window]:
-        """A window on each rank, which all the others may read."""
+        """A window on each rank, which all the others may read. See `Chip.vmm_window`."""
         indices = {chip.index for chip in self._chips}
         return [chip.vmm_window(shape, dtype, indices - {chip.index}) for chip in self._chips]
 

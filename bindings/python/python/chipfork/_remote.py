@@ -13,6 +13,7 @@ from . import _native, _objects
 from ._buffer import Buffer, Written, access_of
 from ._errors import Error, error, invalid
 from ._pickling import send_by_value_unless_importable
+from ._recording import keep, recordings, unrecorded
 from ._task import GroupTask
 from ._wire import PerRank, pack_ranks
 
@@ -52,7 +53,7 @@ class Footprint:
         self.states = []
         for group in self.alone:
             with contextlib.suppress(Error):
-                group.submit(self._drop, pack_ranks((self.key,), {}, 1), None)
+                unrecorded(group.submit, self._drop, pack_ranks((self.key,), {}, 1), None)
 
 
 class Residence:
@@ -73,7 +74,8 @@ class Residence:
         self.session, self.chips, self._group = session, chips, group
         self.name = str(getattr(factory, "__name__", type(factory).__name__))
         self.footprint = Footprint(session.native, chips, session.functions.kernel(_objects.drop))
-        self._recipe = pack_ranks((self.footprint.key, factory, *args), kwargs, len(chips))
+        args = self.footprint.key, factory, *args
+        self._recipe = unrecorded(pack_ranks, args, kwargs, len(chips))
         self._finalizer = weakref.finalize(self, session.chores.append, self.footprint.clear)
 
     def states(self) -> list[_native.State]:
@@ -91,7 +93,9 @@ class Residence:
         footprint.unbind_all()
         footprint.states = states
         kernel = self.session.functions.kernel(_objects.build, self.name)
-        GroupTask(self.session, self._group.submit(kernel, self._recipe, states)).result()
+        GroupTask(
+            self.session, unrecorded(self._group.submit, kernel, self._recipe, states)
+        ).result()
         for (rank, attribute), binding in list(footprint.bindings.items()):
             try:
                 self.bind(rank, attribute, binding)
@@ -124,7 +128,8 @@ class Residence:
     def _run(self, rank: int, function: Callable[..., None], *args: object) -> None:
         kernel = self.session.functions.kernel(function)
         packets = pack_ranks((self.footprint.key, *args), {}, 1)
-        receipt = self.footprint.alone[rank].submit(kernel, packets, [self.states()[rank]])
+        group, state = self.footprint.alone[rank], self.states()[rank]
+        receipt = unrecorded(group.submit, kernel, packets, [state])
         GroupTask(self.session, receipt).result()
 
     def close(self) -> None:
@@ -154,7 +159,10 @@ class Remote:
             self._group = self._group.with_deadline(deadline)
 
     def submit(self, method: str, /, *args: Any, **kwargs: Any) -> GroupTask[Any]:
-        """Calls a method on every rank. Its value is a list, unless only one rank answers."""
+        """Calls a method on every rank. Its value is a list, unless only one rank answers.
+
+        It raises and fails as `Worker.submit` does.
+        """
         if not isinstance(method, str):
             raise invalid(f"a method is given by its name, not as a {type(method).__name__}")
         residence, answering = self._residence, self._answering
@@ -164,6 +172,8 @@ class Remote:
         args = residence.footprint.key, method, answering, *args
         packets = pack_ranks(args, kwargs, len(self._ranks))
         receipt = self._group.submit(kernel, packets, [states[rank] for rank in self._ranks])
+        if recordings:
+            keep(residence)
         return GroupTask(session, receipt, answering)
 
     def with_result_of(self, rank: int) -> Remote:
@@ -171,13 +181,14 @@ class Remote:
         return Remote(self._residence, self._ranks, self._position(rank), self._deadline)
 
     def with_deadline(self, seconds: float) -> Remote:
+        """The same, with a deadline for each call, as `Group.with_deadline` has it."""
         return Remote(self._residence, self._ranks, self._answering, seconds)
 
     def bind(self, attribute: str, buffer: Buffer | Written) -> None:
         """Sets an attribute to a buffer's array, which the object may keep between calls.
 
         Every call in that worker then counts as reading it, or as writing it if it is `inout`.
-        Give a `per_rank` for a buffer each.
+        Give a `per_rank` for a buffer each. Raises as submitting that buffer would.
         """
         given = buffer.values if isinstance(buffer, PerRank) else [buffer] * len(self._ranks)
         if len(given) != len(self._ranks):
@@ -187,12 +198,15 @@ class Remote:
             self._residence.bind(rank, attribute, binding)
 
     def unbind(self, attribute: str) -> None:
-        """Ends a binding, and sets the attribute to `None`."""
+        """Ends a binding, and sets the attribute to `None`; `INVALID_ARGUMENT` if there is none."""
         for rank in self._ranks:
             self._residence.unbind(rank, attribute)
 
     def rebuild(self) -> None:
-        """Waits for replacements, builds the object anew on all ranks, and binds its buffers."""
+        """Waits for replacements, builds the object anew on all ranks, and binds its buffers.
+
+        It warns of each buffer that died with its worker, and raises as `Group.create` does.
+        """
         self._residence.build()
 
     def close(self) -> None:
@@ -200,6 +214,7 @@ class Remote:
         self._residence.close()
 
     def __getitem__(self, rank: int) -> Remote:
+        """One rank alone, whose calls give its own value. Raises `OUT_OF_BOUNDS` past the last."""
         return Remote(self._residence, [self._ranks[self._position(rank)]], 0, self._deadline)
 
     def __len__(self) -> int:

@@ -6,14 +6,16 @@ import contextlib
 import json
 import marshal
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from . import _layout, _native, _supervisor
 from ._buffer import Buffer, copy_ends
-from ._context import Context
-from ._errors import Error, error, invalid
+from ._context import WorkerInfo
+from ._errors import Error, WorkerId, error, invalid, worker_id
+from ._graph import Graph
 from ._group import Group
 from ._layout import ShapeLike, count
 from ._pickling import pickle_definition
@@ -37,7 +39,7 @@ class Runtime:
         hosts: The number of host workers.
         chips: The number of chips, each with a worker.
         backend: `"cpu"`, `"opencl"`, `"cuda"` or `"hip"`.
-        init: Runs with the `Context` in each worker and replacement, and returns its `state`.
+        init: Runs in each worker and replacement, and returns what becomes `context().state`.
         preload: Modules that the supervisor imports once, so that every fork has them.
         env: Variables for all workers, and for preloading.
         chip_env: Variables for each chip, set before its own imports.
@@ -51,15 +53,19 @@ class Runtime:
         ring_slots: How many tasks a stream holds before submitting waits.
         arena_bytes: The address space for `FORK_SHM`.
         chip_memory: The bytes that each chip may hand out.
+        trace: A file for a timeline of every task, which Perfetto opens. It is whole after `close`.
+
+    Raises `START_FAILED` if a preload, a chip or `init` fails; `NOT_SUPPORTED` if the backend has no
+    driver; `INVALID_ARGUMENT` or `LIMIT_EXCEEDED` for a bad option; `IO` if `trace` cannot be made.
     """
 
     def __init__(
         self,
+        *,
         hosts: int = 0,
         chips: int = 0,
         backend: str = "cpu",
-        *,
-        init: Callable[[Context], object] | None = None,
+        init: Callable[[WorkerInfo], object] | None = None,
         preload: Iterable[str] = (),
         env: Environment | None = None,
         chip_env: Sequence[Environment] = (),
@@ -73,6 +79,7 @@ class Runtime:
         ring_slots: int | None = None,
         arena_bytes: int | None = None,
         chip_memory: int | None = None,
+        trace: str | os.PathLike[str] | None = None,
     ) -> None:
         sizes = {
             "streams_per_chip": streams_per_chip,
@@ -95,6 +102,7 @@ class Runtime:
             "hand_over_queued": hand_over_queued,
             "start_timeout": start_timeout,
             "stop_grace": stop_grace,
+            "trace": None if trace is None else os.fsdecode(trace),
             **{name: size if size is None else count(size, name) for name, size in sizes.items()},
         }
         with _supervisor.command([preload] if isinstance(preload, str) else preload) as command:
@@ -104,25 +112,36 @@ class Runtime:
 
     @property
     def hosts(self) -> tuple[Worker, ...]:
+        """Its host workers."""
         return self._hosts
 
     @property
     def chips(self) -> tuple[Chip, ...]:
+        """Its chips."""
         return self._chips
 
     def any_host(self) -> Worker:
-        """The live host worker with the fewest unfinished tasks. Ask again for each task."""
+        """The live host worker with the fewest unfinished tasks. Ask again for each task.
+
+        Raises `INVALID_ARGUMENT` if the runtime has none.
+        """
         return self._hosts[self._session.native.any_host()]
 
     def group(self, chips: Iterable[int] | None = None) -> Group:
-        """The group of the chips with these indices; by default, of all."""
+        """The group of the chips with these indices; by default, of all.
+
+        Raises `INVALID_ARGUMENT` for no chips, an unknown one, or one that is named twice.
+        """
         chosen = range(len(self._chips)) if chips is None else chips
         indices = [count(index, "a chip's index") for index in chosen]
         native = self._session.native.group(indices)
         return Group(self._session, native, tuple(self._chips[index] for index in indices))
 
     def fork_shm(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
-        """A buffer in host memory that the application and all workers share."""
+        """A buffer in host memory that the application and all workers share.
+
+        Raises `OUT_OF_MEMORY` if there is no room, and `NOT_SUPPORTED` for a dtype that is no number.
+        """
         shape, dtype, nbytes = _layout.measure(shape, dtype)
         return Buffer(self._session, self._session.native.fork_shm(nbytes), shape, dtype)
 
@@ -132,7 +151,10 @@ class Runtime:
         return Buffer(self._session, self._session.native.posix_shm(nbytes), shape, dtype)
 
     def attach(self, name: str, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
-        """The start of another program's named object, as a buffer. It must never shrink."""
+        """The start of another program's named object, as a buffer. It must never shrink.
+
+        Raises `IO` if it cannot be opened, and `OUT_OF_BOUNDS` if it is too small.
+        """
         shape, dtype, nbytes = _layout.measure(shape, dtype)
         whole = self._session.native.attach(name)
         if nbytes > len(whole):
@@ -141,7 +163,7 @@ class Runtime:
         return Buffer(self._session, whole.slice(0, nbytes), shape, dtype)
 
     def copy_staged(self, source: Buffer, destination: Buffer) -> None:
-        """Copies through host memory, and waits: the way between two chips' private buffers."""
+        """As `Stream.copy`, through host memory, and waits: the way between two chips' own buffers."""
         self._session.native.copy_staged(*copy_ends(source, destination))
 
     def signal(self) -> Signal:
@@ -155,6 +177,10 @@ class Runtime:
         encoded = code.encode() if isinstance(code, str) else code
         native = self._session.native.device_kernel(encoded, isinstance(code, str), entry, options)
         return DeviceKernel(native)
+
+    def record(self) -> Graph:
+        """A graph, which records this thread's tasks in a `with` block."""
+        return Graph(self._session)
 
     def events(self) -> Events:
         """Subscribes to deaths and replacements from now on."""
@@ -192,7 +218,7 @@ class Runtime:
         return f"chipfork.Runtime(hosts={len(self._hosts)}, chips={len(self._chips)})"
 
 
-def _pickled_hook(init: Callable[[Context], object] | None) -> bytes:
+def _pickled_hook(init: Callable[[WorkerInfo], object] | None) -> bytes:
     if init is None:
         return b""
     if not callable(init):
@@ -213,12 +239,15 @@ class Event:
     """A worker's death, or its replacement's readiness."""
 
     kind: Literal["died", "replaced"]
-    worker: str
-    """Such as `"chip 0"`."""
+    """Later versions may add kinds."""
+    worker: WorkerId
     incarnation: int
+    """How many workers held that place before it."""
     pid: int
     error: Error | None
     """How it died."""
+    will_be_replaced: bool
+    """After a death, whether a replacement is on its way."""
 
 
 class Events:
@@ -227,28 +256,35 @@ class Events:
     def __init__(self, native: _native.Events) -> None:
         self._native = native
 
-    def get(self, timeout: float | None = None) -> Event:
+    def next(self, timeout: float | None = None) -> Event:
         """The next event; `DEADLINE_EXCEEDED` after `timeout`, or `CLOSED` if none can come."""
         while not (fields := wait_in_slices(self._native.next, timeout, "an event")):
             pass
-        return Event(*fields)
+        place, _, _, death, _ = fields
+        return Event("died" if death else "replaced", worker_id(*place), *fields[1:])
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Event:
         try:
-            return self.get()
+            return self.next()
         except Error:
             raise StopIteration from None
 
 
 def list_chips(backend: str) -> list[dict[str, Any]]:
-    """The `Chip.info` of each chip that `backend` finds. Its driver is not loaded in this process."""
+    """The `Chip.info` of each chip that `backend` finds. Its driver is not loaded in this process.
+
+    Raises `NOT_SUPPORTED` if it has no driver.
+    """
     with _supervisor.command() as command:
         return list(json.loads(_native.list_chips(command, backend)))
 
 
 def inspect(pid: int) -> list[dict[str, Any]]:
-    """As `Runtime.inspect`, for each runtime that process `pid` has started or is part of."""
+    """As `Runtime.inspect`, for each runtime that process `pid` has started or is part of.
+
+    Raises `IO` if that process cannot be read.
+    """
     return list(json.loads(_native.inspect_process(count(pid, "a pid", 2**31))))

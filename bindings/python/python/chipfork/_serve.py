@@ -13,9 +13,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from . import _context, _objects
-from ._context import Context, argument, lent, own_values
+from ._context import Context, WorkerInfo, argument, lent, own_values
+from ._errors import worker_id
 from ._native import Call
-from ._wire import PICKLED, pack_result
+from ._wire import PICKLED, input_value, pack_result
 
 _MOST_FUNCTIONS = 1024
 _MOST_FUNCTION_BYTES = 256 << 20
@@ -32,13 +33,11 @@ def start(
     os.register_at_fork(after_in_child=_note_fork)
     _reseed()
     backend, hook = marshal.loads(setup)
-    is_chip, *numbers = identity
-    rank, world_size, epoch, incarnation = numbers
-    worker = Context("chip" if is_chip else "host", rank, world_size, epoch, incarnation, backend)
-    _context.current = worker
+    worker = WorkerInfo(worker_id(*identity[:2]), *identity[1:])
+    _context.current = context = Context(worker, backend)
     try:
         if hook:
-            worker.state = pickle.loads(hook)(worker)
+            context.state = pickle.loads(hook)(worker)
     finally:
         _flush()
         if _is_a_fork:
@@ -84,7 +83,7 @@ def run(serial: int, payload: bytes) -> bytes:
         else:
             args, slots, names = marshal.loads(payload)
             for index, position, shape, dtype in slots:
-                args[index] = argument(position, shape, dtype)
+                args[index] = argument(position, shape, dtype) if dtype else input_value(position)
             if names:
                 kwargs = dict(zip(names, args[-len(names) :], strict=True))
                 result = function(*args[: -len(names)], **kwargs)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from . import _layout, _native
 from ._buffer import Buffer, Grant, Window, Written, access_of, as_buffer, copy_ends, is_writable
-from ._errors import error, expect, invalid, worker_name
+from ._errors import WorkerId, error, expect, invalid, worker_id
 from ._layout import ShapeLike, count
+from ._recording import Input
 from ._task import Task, wait_in_slices
 from ._wire import pack
 
@@ -31,16 +32,19 @@ class Signal:
         self._native = native
 
     def get(self) -> int:
+        """Its value now."""
         return self._native.get()
 
     def set(self, value: int) -> None:
         """Writes `value` now, and releases the streams that wait for it or less."""
         self._native.set(count(value, "a signal's value"))
 
-    def wait(self, value: int, timeout: float | None = None) -> None:
-        """Waits until it is `value` or more."""
+    def wait(self, value: int, timeout: float | None = None) -> int:
+        """Waits until it is `value` or more, and returns what it is then."""
         wanted = count(value, "a signal's value")
-        wait_in_slices(lambda seconds: self._native.wait(wanted, seconds), timeout, "the signal")
+        return wait_in_slices(
+            lambda seconds: self._native.wait(wanted, seconds), timeout, "the signal"
+        )
 
 
 class DeviceKernel:
@@ -54,7 +58,11 @@ class Stream:
     """An in-order queue of tasks on one worker.
 
     A task also waits for earlier tasks on any stream whose bytes it reads or writes. Submitting
-    returns at once unless the stream is full. It raises, and nothing runs, if a rule is broken.
+    returns at once unless the stream is full. It raises, and nothing runs, if a rule is broken:
+    `UNSUPPORTED_ENDPOINT_RELATION` for a buffer that the worker cannot reach, `ACCESS_DENIED` for a
+    write that is not granted, `ALIASED_WRITE` if a written range overlaps another argument,
+    `BACKING_LOST` for memory that died with its worker, `FOREIGN_RUNTIME` for another runtime's
+    handle, and `WORKER_DIED` if the worker is gone for good.
     """
 
     def __init__(self, session: Session, native: _native.Stream) -> None:
@@ -70,33 +78,44 @@ class Stream:
         return limited
 
     def copy(self, source: Buffer, destination: Buffer) -> Task[None]:
-        """Copies between buffers of one size and dtype, both of which this worker can reach."""
+        """Copies between two buffers that this worker can reach.
+
+        Raises `TYPE_MISMATCH` if their dtypes differ, and `INVALID_ARGUMENT` if their sizes do.
+        """
         return Task(self._session, self._native.copy(*copy_ends(source, destination)))
 
     def fill(self, destination: Buffer, value: complex) -> Task[None]:
+        """Sets every element to `value`. Raises `TYPE_MISMATCH` if the dtype cannot hold it."""
         element = as_buffer(destination)._elements(value)
         if element.size != 1:
             raise invalid(f"a fill takes one value, not {element.size}")
         return Task(self._session, self._native.fill(destination._native, element.tobytes()))
 
     def inject(self, destination: Buffer, values: ArrayLike) -> Task[None]:
-        """Writes a few values at the start of `destination`. They travel in the task itself."""
+        """Writes a few values at the start of `destination`. They travel in the task itself.
+
+        Raises `OUT_OF_BOUNDS` if they do not fit, `TYPE_MISMATCH` if the dtype cannot hold them, and
+        `NOT_SUPPORTED` if they are too many for a task.
+        """
         payload = as_buffer(destination)._elements(values)
         if payload.nbytes > destination.nbytes:
             raise error("OUT_OF_BOUNDS", f"{payload.size} values do not fit in {destination!r}")
         return Task(self._session, self._native.inject(destination._native, payload.tobytes()))
 
     def read_file(
-        self, path: Path, destination: Buffer, *, offset: int = 0, direct: bool = True
+        self, path: Path, destination: Buffer, *, offset: int = 0, buffered: bool = False
     ) -> Task[int]:
-        """Fills `destination` from a file. Its value is the bytes read: fewer at the file's end."""
-        return self._transfer(destination, path, offset, direct, False)
+        """Fills `destination` from a file. Its value is the bytes read: fewer at the file's end.
+
+        With `buffered` it never uses direct I/O. The task fails with `IO` if the file does.
+        """
+        return self._transfer(destination, path, offset, buffered, False)
 
     def write_file(
-        self, source: Buffer, path: Path, *, offset: int = 0, direct: bool = True
+        self, source: Buffer, path: Path, *, offset: int = 0, buffered: bool = False
     ) -> Task[int]:
-        """Writes `source` to a file, which is created if need be and never truncated."""
-        return self._transfer(source, path, offset, direct, True)
+        """As `read_file`, to a file that is created if need be and never truncated."""
+        return self._transfer(source, path, offset, buffered, True)
 
     def wait_value(self, signal: Signal, value: int) -> Task[None]:
         """Holds this stream until `signal` is `value` or more."""
@@ -119,9 +138,11 @@ class Stream:
         threads: int | Sequence[int],
         shared_bytes: int = 0,
     ) -> Task[None]:
-        """Runs a device kernel on buffers, NumPy scalars and `bytes`.
+        """Runs a device kernel on buffers, NumPy scalars, `bytes` and a graph's inputs.
 
-        Nothing can check that it takes just these arguments and stays within them.
+        Nothing can check that it takes just these arguments and stays within them. Raises
+        `INVALID_ARGUMENT` for any other. The task fails with `KERNEL_COMPILE_FAILED` and a `log`,
+        with `DISPATCH_FAILED` if the driver refuses it, or `NOT_SUPPORTED` if the chip runs none.
         """
         grid = _extent(blocks), _extent(threads), count(shared_bytes, "shared_bytes", 2**32)
         receipt = self._native.launch(
@@ -130,9 +151,9 @@ class Stream:
         return Task(self._session, receipt)
 
     def _transfer(
-        self, buffer: Buffer, path: Path, offset: int, direct: bool, is_write: bool
+        self, buffer: Buffer, path: Path, offset: int, buffered: bool, is_write: bool
     ) -> Task[int]:
-        file = os.fsdecode(path), count(offset, "an offset"), direct
+        file = os.fsdecode(path), count(offset, "an offset"), buffered
         return Task(self._session, self._native.transfer(as_buffer(buffer)._native, file, is_write))
 
 
@@ -143,10 +164,14 @@ def _extent(extent: int | Sequence[int]) -> list[int]:
     return [*lengths, 1, 1][:3]
 
 
-def _parameter(value: object) -> tuple[_native.Buffer, int] | bytes:
+def _parameter(value: object) -> tuple[_native.Buffer, int] | _native.Input | bytes:
     if isinstance(value, Buffer | Written):
         buffer, access = access_of(value)
         return buffer._native, access
+    return value._in_form(_c_bytes) if isinstance(value, Input) else _c_bytes(value)
+
+
+def _c_bytes(value: object) -> bytes:
     if isinstance(value, _layout.numpy().generic):
         return bytes(value.tobytes())
     if isinstance(value, bytes):
@@ -162,47 +187,66 @@ class Worker(Stream):
         super().__init__(session, session.native.stream(self._place, 0))
 
     @property
-    def index(self) -> int:
-        return self._place[1]
+    def id(self) -> WorkerId:
+        """Its place, as events and errors name it."""
+        return worker_id(*self._place)
 
     @property
     def pid(self) -> int:
-        """Its process. While a replacement starts, this waits for it."""
+        """Its process. It waits for a replacement, and raises `WORKER_DIED` if none is coming."""
         return self._session.native.pid(self._place)
 
     def wait_ready(self, timeout: float | None = None) -> int:
-        """Waits until it, or its replacement, takes tasks. Returns its incarnation."""
+        """Waits until it, or its replacement, takes tasks. Returns its incarnation.
+
+        Raises `WORKER_DIED` if none is coming.
+        """
         return self._session.native.wait_ready(self._place, timeout)
 
     def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Task[T]:
-        """Runs `function` in this worker. Buffers arrive as arrays, and all else as copies."""
+        """Runs `function` in this worker. Buffers arrive as arrays, and all else as copies.
+
+        Raises pickle's own error for what cannot travel. The task fails with `KERNEL_FAILED` if the
+        function raises, with `WORKER_DIED`, or with `UPSTREAM_FAILED` if what it reads is invalid.
+        """
         session = self._session
         payload, uses = pack(args, kwargs) if args or kwargs else (b"", ())
         return Task(session, self._native.submit(session.functions.kernel(function), payload, uses))
 
     def __repr__(self) -> str:
-        return f"<{worker_name(*self._place)}>"
+        return f"<{self.id}>"
 
 
 class Chip(Worker):
     """A worker with memory of its own, and more streams."""
 
     @property
+    def index(self) -> int:
+        """Its place in `Runtime.chips`."""
+        return self._place[1]
+
+    @property
     def info(self) -> dict[str, Any]:
         """What it is and can do: `backend`, `name`, `identity`, `memory`, `capabilities`, ..."""
         return dict(json.loads(self._session.native.chip_info(self.index)))
 
-    def memory(self) -> tuple[int, int]:
-        """Its free and its total memory, in bytes."""
-        return self._session.native.chip_memory(self.index)
+    def memory(self) -> dict[str, int]:
+        """Its `free` and its `total` memory, in bytes."""
+        return dict(json.loads(self._session.native.chip_memory(self.index)))
 
     def stream(self, index: int) -> Stream:
-        """One of its streams, which advance independently. Number 0 is the chip's own."""
+        """One of its streams, which advance independently. Number 0 is the chip's own.
+
+        Raises `INVALID_ARGUMENT` past `streams_per_chip`.
+        """
         native = self._session.native.stream(self._place, count(index, "a stream's index"))
         return Stream(self._session, native)
 
     def device_malloc(self, shape: ShapeLike, dtype: DTypeLike) -> Buffer:
-        """A buffer that only this chip can reach. It is lost if the chip's worker dies."""
+        """A buffer that only this chip can reach. It is lost if the chip's worker dies.
+
+        Raises as `Runtime.fork_shm` does.
+        """
         shape, dtype, nbytes = _layout.measure(shape, dtype)
         native = self._session.native.device_malloc(self.index, nbytes)
         return Buffer(self._session, native, shape, dtype)
@@ -217,7 +261,8 @@ class Chip(Worker):
     ) -> Window:
         """A buffer that the chips in `peers` may read; `{1: "read_write"}` lets chip 1 write too.
 
-        Its first axis can `grow` to `capacity`.
+        Its first axis can `grow` to `capacity`. Raises `NOT_SUPPORTED` if the chip has no windows,
+        and otherwise as `Runtime.fork_shm` does.
         """
         shape, dtype, nbytes = _layout.measure(shape, dtype)
         length = shape[0] if shape else 1

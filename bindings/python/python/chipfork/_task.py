@@ -64,6 +64,7 @@ class Task(Future[T]):
             self = None  # type: ignore[assignment]  # noqa: PLW0642
 
     def exception(self, timeout: float | None = None) -> Error | None:
+        """As `result`, but returns its error, or `None`. It raises only `CANCELLED` and a timeout."""
         if self._value is _UNSET:
             self._settle(timeout)
         if isinstance(self._error, CancelledError):
@@ -71,6 +72,7 @@ class Task(Future[T]):
         return self._error
 
     def done(self) -> bool:
+        """Whether `result` would return or raise at once."""
         return self._value is not _UNSET or self._receipt.is_ready()
 
     def cancel(self) -> bool:
@@ -80,6 +82,7 @@ class Task(Future[T]):
         return self.cancelled()
 
     def cancelled(self) -> bool:
+        """Whether `cancel` has ended it."""
         return isinstance(self._error, CancelledError)
 
     def __await__(self) -> Generator[Any, None, T]:

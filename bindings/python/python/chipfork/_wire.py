@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import io
 import marshal
+import pickle
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import cloudpickle
 
 from . import _context
 from ._buffer import READ, Buffer, Window, Written, access_of
 from ._errors import invalid
+from ._native import Call
 from ._pickling import Pickler
+from ._recording import Input
 
 if TYPE_CHECKING:
     from . import _native
@@ -32,9 +35,15 @@ class PerRank:
     def __init__(self, values: Iterable[Any]) -> None:
         self.values = list(values)
 
+    def __reduce__(self) -> NoReturn:
+        raise invalid("`per_rank` is for a group's arguments, and does not nest")
+
 
 def per_rank(values: Iterable[object]) -> Any:
-    """Marks a group's argument that has a value for each rank. All others are shared."""
+    """Marks a group's argument that has a value for each rank. All others are shared.
+
+    Submitting it raises `INVALID_ARGUMENT` if their number is wrong, or outside a group.
+    """
     return PerRank(values)
 
 
@@ -50,9 +59,9 @@ class _Pickler(Pickler):
             buffer, access = access_of(value)
             self.uses.append((buffer._native, access))
             return _context.argument, (len(self.uses) - 1, buffer._shape, buffer._dtype_name)
-        if isinstance(value, PerRank):
-            if self.spread is None:
-                raise invalid("`per_rank` is for a group's arguments, and does not nest")
+        if isinstance(value, Input):
+            return input_value, (value._in_form(pack_input).index,)
+        if isinstance(value, PerRank) and self.spread is not None:
             self.spread.append(value)
             return _context.own_value, (len(self.spread) - 1,)
         return super().reducer_override(value)
@@ -70,7 +79,7 @@ _NO_OWN_VALUES = _pickle((), [], None)
 def _marshal(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Packet | None:
     values: list[object] = []
     uses: list[Use] = []
-    slots = []
+    slots: list[tuple[int, int, object, str | None]] = []
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
         if kind in _PLAIN:
@@ -80,6 +89,10 @@ def _marshal(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Packet | None:
             value, access = value.buffer, value.access
         elif kind is Buffer or kind is Window:
             access = READ
+        elif kind is Input:
+            slots.append((len(values), value._in_form(pack_input).index, None, None))
+            values.append(None)
+            continue
         else:
             return None
         slots.append((len(values), len(uses), value._shape, value._dtype_name))
@@ -121,4 +134,21 @@ def pack_ranks(args: tuple[Any, ...], kwargs: dict[str, Any], ranks: int) -> lis
 
 
 def pack_result(value: Any) -> bytes:
-    return marshal.dumps(value, 2) if type(value) in _PLAIN else cloudpickle.dumps(value)
+    if type(value) in _PLAIN:
+        return marshal.dumps(value, 2)
+    # A graph drops its results, so they need not be able to travel.
+    return b"" if Call.is_step() else cloudpickle.dumps(value)
+
+
+def pack_input(value: Any) -> bytes:
+    if type(value) in _PLAIN:
+        return marshal.dumps(value, 2)
+    file = io.BytesIO()
+    Pickler(file).dump(value)
+    return file.getvalue()
+
+
+def input_value(index: int) -> object:
+    """In a worker: a copy of what this launch has for an input."""
+    packed = Call.input(index)
+    return pickle.loads(packed) if packed[0] == PICKLED else marshal.loads(packed)
