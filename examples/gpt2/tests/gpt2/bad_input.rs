@@ -22,6 +22,7 @@ fn impossible_requests_are_refused() {
         ("--kill-chip 0 --after-tokens 33", "never reached"),
         ("--kill-chip 0", "--after-tokens"),
         ("--logits /dev/full", "--logits"),
+        ("--trace /dev/null/trace.json", "/dev/null/trace.json"),
     ] {
         fails(&mut gpt2(&folder, "a", options), &[message]);
     }

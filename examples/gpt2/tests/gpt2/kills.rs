@@ -36,13 +36,11 @@ impl Victim {
     }
 
     /// Waits until `worker` has a process and is `due`, kills it, and waits until that is known.
-    /// Returns what it was doing.
-    pub fn kill(&self, worker: WorkerId, due: impl Fn(&WorkerSnapshot) -> bool) -> WorkerSnapshot {
+    pub fn kill(&self, worker: WorkerId, due: impl Fn(&WorkerSnapshot) -> bool) {
         let victim = self.watch(worker, |seen| seen.process.is_some() && due(seen));
         let process = victim.process.unwrap();
         kill_process(Pid::from_raw(process.pid as i32).unwrap(), Signal::KILL).unwrap();
         self.watch(worker, |seen| seen.process.is_some_and(|next| next.pid != process.pid));
-        victim
     }
 
     fn watch(&self, worker: WorkerId, due: impl Fn(&WorkerSnapshot) -> bool) -> WorkerSnapshot {
@@ -56,7 +54,7 @@ impl Victim {
         }
     }
 
-    pub fn read_logits(&mut self, bytes: u64) {
+    fn read_logits(&mut self, bytes: u64) {
         let open = || File::open(self.folder.path().join("logits")).unwrap();
         self.pipe.get_or_insert_with(open).take(bytes).read_to_end(&mut self.logits).unwrap();
     }
@@ -67,7 +65,7 @@ impl Victim {
     }
 }
 
-pub fn is_ready(worker: &WorkerSnapshot) -> bool {
+fn is_ready(worker: &WorkerSnapshot) -> bool {
     worker.status == WorkerStatus::Ready
 }
 
@@ -119,4 +117,15 @@ fn a_kill_while_the_runtime_starts_is_survived() {
     let victim = Victim::start(&mut gpt2(&folder, PROMPT, ""));
     victim.kill(WorkerId::Host(0), |_| true);
     assert_unharmed(&victim.finish(), &unkilled, 1);
+}
+
+#[test]
+fn the_timeline_shows_the_kill_and_no_second_load() {
+    let folder = Tiny::new().save();
+    let path = folder.path().join("trace.json");
+    let options = "--tokens 4 --kill-chip 1 --after-tokens 2";
+    generate(gpt2(&folder, "a", options).arg("--trace").arg(&path));
+    let events: Vec<serde_json::Value> = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    let count = |name: &str| events.iter().filter(|event| event["name"] == name).count();
+    assert_eq!(["load", "died", "predict", "detokenize"].map(count), [2, 1, 8, 4]);
 }
