@@ -64,7 +64,8 @@ fn assert_job_ends(expected_to_pass: Option<usize>, body: impl FnOnce(Node)) {
         body(node);
     });
     let Some((output, folder)) = launched else { return };
-    assert!(!output.status.success() && began.elapsed() < 2 * PATIENCE, "{output:?}");
+    let has_panicked = String::from_utf8_lossy(&output.stderr).contains("panicked");
+    assert!(!has_panicked && began.elapsed() < 2 * PATIENCE, "{output:?}");
     assert!(expected_to_pass.is_none_or(|count| count == passed(&folder)), "{output:?}");
     assert_nothing_is_left(folder.path());
 }

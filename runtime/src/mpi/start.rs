@@ -36,7 +36,7 @@ pub(super) fn initialise() -> Result<Link> {
 
 fn wrong_launcher(variable: &str, size: usize) -> Error {
     let library = environment::library_version().unwrap_or_default();
-    let library = library.split([',', '\n', '\0']).next().unwrap_or_default();
+    let library = library.split([',', '\n', '\0']).next().unwrap_or_default().replace('\t', " ");
     let fix = "use that MPI's own `mpirun`, or the `srun --mpi` that it was built for";
     let message = format!(
         "the launcher started {size} processes ({variable}), but MPI sees only this one: the \
