@@ -35,7 +35,7 @@ int main(void) {
     float values[] = {1, 2, 3}, factor = 2;
     chipfork_options options = {.size = sizeof options, .chips = 1};
     check(chipfork_start(&options, &runtime));
-    check(chipfork_stream_create(runtime, (chipfork_worker){CHIPFORK_CHIP, 0}, 0, &chip));
+    check(chipfork_stream_create(runtime, (chipfork_worker_id){CHIPFORK_CHIP, 0}, 0, &chip));
     check(chipfork_kernel_from_function(runtime, "scale", scale, &kernel));
     check(chipfork_fork_shm(runtime, sizeof values, &x));
     check(chipfork_device_malloc(runtime, 0, sizeof values, &y));

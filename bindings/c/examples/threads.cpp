@@ -39,7 +39,7 @@ int64_t sum_on(chipfork_runtime *runtime, uint32_t chip, chipfork_range part) {
     auto kernel = own(chipfork_kernel_release, chipfork_kernel_from_function, runtime, "sum",
                       chipfork_catching<sum>);
     auto stream = own(chipfork_stream_release, chipfork_stream_create, runtime,
-                      chipfork_worker{CHIPFORK_CHIP, chip}, 0);
+                      chipfork_worker_id{CHIPFORK_CHIP, chip}, 0);
     chipfork_arg arg{part, CHIPFORK_I64, CHIPFORK_READ};
     chipfork_call call{};
     call.size = sizeof call;

@@ -6,6 +6,18 @@
 // - Any thread may use a handle, and several at once, until it is released.
 // - Zero a struct that starts with `size`, then set `size` to its sizeof. Such structs can grow.
 // - Text is UTF-8, except paths and environment variables. No pointer is kept after a call.
+//
+// Statuses are named below without their CHIPFORK_. Besides those that a function names:
+// - Any gives INVALID_ARGUMENT for a null pointer, an unknown constant or an index that names
+//   nothing; FOREIGN_RUNTIME for another runtime's handle; and CLOSED if it needs a closed runtime.
+// - One that takes a range gives OUT_OF_BOUNDS if that leaves its buffer, MISALIGNED unless it is
+//   whole elements, and BACKING_LOST if its memory died with a worker.
+// - One that makes a task gives UNSUPPORTED_ENDPOINT_RELATION for a buffer that the worker cannot
+//   reach, ACCESS_DENIED for a write that is not granted, ALIASED_WRITE if a written range overlaps
+//   another, and WORKER_DIED if the worker is gone for good. Then nothing runs.
+// - Any task can fail with WORKER_DIED, DEADLINE_EXCEEDED or CANCELLED, and with UPSTREAM_FAILED
+//   if it reads what a failed task should have written.
+// - One that takes a timeout gives DEADLINE_EXCEEDED when that passes.
 
 #ifndef CHIPFORK_H
 #define CHIPFORK_H
@@ -15,16 +27,16 @@
 #include <stdint.h>
 
 // It has windows, and they outlive its worker.
-#define CHIPFORK_HAS_WINDOWS 1
+#define CHIPFORK_CAPABILITY_WINDOWS 1
 
 // The CPU can address its memory, so `chipfork_context_read` and `_write` work on it.
-#define CHIPFORK_HAS_HOST_ADDRESSES 2
+#define CHIPFORK_CAPABILITY_HOST_ADDRESSABLE 2
 
 // It loads compiled modules.
-#define CHIPFORK_HAS_MODULES 4
+#define CHIPFORK_CAPABILITY_MODULES 4
 
 // Kernels can get its driver's stream.
-#define CHIPFORK_HAS_NATIVE_STREAM 8
+#define CHIPFORK_CAPABILITY_NATIVE_STREAM 8
 
 // A flag for file transfers: always go through the page cache, and never use direct I/O.
 #define CHIPFORK_FILE_BUFFERED 1
@@ -57,7 +69,7 @@ typedef struct chipfork_runtime chipfork_runtime;
 // A 64-bit word that streams and the application write and wait for.
 typedef struct chipfork_signal chipfork_signal;
 
-// What one worker's init hook made. After that worker's death it gives `CHIPFORK_STALE_HANDLE`.
+// What one worker's init hook made. After that worker's death it gives `STALE_HANDLE`.
 typedef struct chipfork_state chipfork_state;
 
 // An in-order queue of tasks on one worker. A task also waits for earlier tasks, on any stream,
@@ -75,12 +87,12 @@ typedef int32_t chipfork_status;
 typedef uint32_t chipfork_worker_kind;
 
 // A worker's place in its runtime. A replacement takes over its predecessor's.
-typedef struct chipfork_worker {
+typedef struct chipfork_worker_id {
     // `CHIPFORK_HOST` or `CHIPFORK_CHIP`.
     chipfork_worker_kind kind;
     // Its index among the workers of its kind.
     uint32_t index;
-} chipfork_worker;
+} chipfork_worker_id;
 
 // An environment variable, which is set before a worker opens its chip. Later ones win.
 typedef struct chipfork_variable {
@@ -89,7 +101,7 @@ typedef struct chipfork_variable {
     // Its value.
     const char *value;
     // The one worker that gets it; if zeroed, all do.
-    struct chipfork_worker worker;
+    struct chipfork_worker_id worker;
 } chipfork_variable;
 
 // Who a worker is.
@@ -97,7 +109,7 @@ typedef struct chipfork_worker_info {
     // `sizeof(chipfork_worker_info)`.
     size_t size;
     // Its place. The index is its rank among its kind.
-    struct chipfork_worker worker;
+    struct chipfork_worker_id id;
     // How many workers of its kind there are.
     uint32_t world_size;
     // How many times they have been restarted together.
@@ -141,9 +153,9 @@ typedef struct chipfork_options {
     // How long a task may run on after its deadline, before its worker is killed.
     uint64_t stop_grace_ns;
     // Variables for workers.
-    const struct chipfork_variable *environment;
+    const struct chipfork_variable *env;
     // Their number.
-    size_t environment_count;
+    size_t env_count;
     // The init hook, by its address.
     chipfork_init_fn init;
     // Or the shared object that holds it,
@@ -168,6 +180,8 @@ typedef struct chipfork_options {
     uint64_t longest_backoff_ns;
     // The path of the helper program, if it is not `chipfork/supervisor` beside the library.
     const char *supervisor;
+    // The path for a timeline of every task, which Perfetto opens. It is whole after the close.
+    const char *trace;
 } chipfork_options;
 
 // What a chip is and can do. Its texts live as long as the runtime's handle.
@@ -186,7 +200,7 @@ typedef struct chipfork_chip_info {
     uint64_t memory;
     // A window's memory comes in multiples of this many bytes.
     uint64_t window_granularity;
-    // A set of `CHIPFORK_HAS_` bits.
+    // A set of `CHIPFORK_CAPABILITY_` bits.
     uint64_t capabilities;
 } chipfork_chip_info;
 
@@ -334,7 +348,7 @@ typedef struct chipfork_span {
 } chipfork_span;
 
 // How a reduction combines elements.
-typedef uint32_t chipfork_reduction;
+typedef uint32_t chipfork_reduce_op;
 
 // What happened to a worker. Later versions may add kinds.
 typedef uint32_t chipfork_event_kind;
@@ -346,7 +360,7 @@ typedef struct chipfork_event {
     // What happened.
     chipfork_event_kind kind;
     // To whom.
-    struct chipfork_worker worker;
+    struct chipfork_worker_id worker;
     // How many workers held that place before it.
     uint32_t incarnation;
     // Its process.
@@ -538,7 +552,7 @@ extern "C" {
 // The error of this thread's last failed call, or NULL. It lives until the next one fails.
 const struct chipfork_error *chipfork_last_error(void);
 
-// Its status; `CHIPFORK_INVALID_ARGUMENT` for NULL. No `chipfork_error_` function changes the
+// Its status; `INVALID_ARGUMENT` for NULL. No `chipfork_error_` function changes the
 // last error.
 chipfork_status chipfork_error_status(const struct chipfork_error *error);
 
@@ -548,7 +562,7 @@ const char *chipfork_error_message(const struct chipfork_error *error);
 // The fact called `name`, such as "signal" or "log", or NULL. A number is in decimal.
 const char *chipfork_error_fact(const struct chipfork_error *error, const char *name);
 
-// For `CHIPFORK_UPSTREAM_FAILED`, the failure that it all began with; else NULL.
+// For `UPSTREAM_FAILED`, the failure that it all began with; else NULL.
 const struct chipfork_error *chipfork_error_cause(const struct chipfork_error *error);
 
 // Makes an error this thread's last, and returns its `status`, for a kernel or hook to return.
@@ -557,11 +571,14 @@ chipfork_status chipfork_fail(chipfork_status status, const char *message);
 // The library's version, such as "0.1.0".
 const char *chipfork_version(void);
 
-// Counts the chips that the options' backend finds. Its driver is loaded in another process.
+// Counts the chips that the options' backend finds. Its driver is loaded in another process. Gives
+// `NOT_SUPPORTED` if there is no driver.
 chipfork_status chipfork_count_chips(const struct chipfork_options *options, uint32_t *count);
 
 // Starts a runtime, and waits until every worker is ready. It works whatever threads or drivers
-// the caller has. Statics start fresh in the workers.
+// the caller has. Statics start fresh in the workers. Gives `START_FAILED` if a chip or the hook
+// fails, `LIMIT_EXCEEDED` for too many of anything, `NOT_SUPPORTED` without a supervisor, and `IO`
+// if the trace cannot be made.
 chipfork_status chipfork_start(const struct chipfork_options *options,
                                struct chipfork_runtime **runtime);
 
@@ -570,61 +587,69 @@ chipfork_status chipfork_chip_describe(const struct chipfork_runtime *runtime,
                                        uint32_t chip,
                                        struct chipfork_chip_info *info);
 
-// The bytes that a chip can still allocate.
-chipfork_status chipfork_chip_free_memory(const struct chipfork_runtime *runtime,
-                                          uint32_t chip,
-                                          uint64_t *bytes);
+// The bytes that a chip can still allocate, and all that it has.
+chipfork_status chipfork_chip_memory(const struct chipfork_runtime *runtime,
+                                     uint32_t chip,
+                                     uint64_t *free_bytes,
+                                     uint64_t *total_bytes);
 
-// A worker's process. While a replacement starts, this waits for it.
+// A worker's process. While a replacement starts, this waits for it. Gives `WORKER_DIED` if none
+// is coming.
 chipfork_status chipfork_worker_pid(const struct chipfork_runtime *runtime,
-                                    struct chipfork_worker worker,
+                                    struct chipfork_worker_id worker,
                                     uint32_t *pid);
 
 // Waits until all tasks so far have ended. Returns the first failure that nobody has seen yet.
 chipfork_status chipfork_sync(const struct chipfork_runtime *runtime, uint64_t timeout_ns);
 
 // Gives tasks `grace_ns` to finish, and ends every process. Returns the first failure that nobody
-// has seen yet. Handles stay valid, so other threads' calls end with `CHIPFORK_CLOSED`.
+// has seen yet. Handles stay valid, so other threads' calls end with `CLOSED`.
 chipfork_status chipfork_close(const struct chipfork_runtime *runtime, uint64_t grace_ns);
 
 // Frees the handle. A runtime that is still open is closed, with a second's grace.
 chipfork_status chipfork_runtime_release(struct chipfork_runtime *runtime);
 
-// Allocates host memory, at one address in the application and every worker.
+// Allocates host memory, at one address in the application and every worker. Gives `OUT_OF_MEMORY`
+// if the arena is full.
 chipfork_status chipfork_fork_shm(const struct chipfork_runtime *runtime,
                                   uint64_t bytes,
                                   struct chipfork_buffer **buffer);
 
-// Creates a named object, which other programs can open until it is freed.
+// Creates a named object, which other programs can open until it is freed. Gives `OUT_OF_MEMORY`
+// if /dev/shm is full.
 chipfork_status chipfork_posix_shm(const struct chipfork_runtime *runtime,
                                    uint64_t bytes,
                                    struct chipfork_buffer **buffer);
 
-// Makes a `POSIX_SHM` buffer of an existing named object, which must not shrink.
+// Makes a `POSIX_SHM` buffer of an existing named object, which must not shrink. Gives `IO` if it
+// cannot be opened.
 chipfork_status chipfork_attach(const struct chipfork_runtime *runtime,
                                 const char *name,
                                 struct chipfork_buffer **buffer);
 
-// Allocates memory that only `chip` can reach. It is lost if that worker dies.
+// Allocates memory that only `chip` can reach. It is lost if that worker dies. Gives
+// `OUT_OF_MEMORY` if the chip is full.
 chipfork_status chipfork_device_malloc(const struct chipfork_runtime *runtime,
                                        uint32_t chip,
                                        uint64_t bytes,
                                        struct chipfork_buffer **buffer);
 
-// Allocates a window on `chip`, with no grants. It can grow to `capacity`; if that is 0, not at all.
+// Allocates a window on `chip`, with no grants. It can grow to `capacity`; if that is 0, not at
+// all. Gives `OUT_OF_MEMORY` if the chip is full, and `NOT_SUPPORTED` if it has no windows.
 chipfork_status chipfork_vmm_window(const struct chipfork_runtime *runtime,
                                     uint32_t chip,
                                     uint64_t bytes,
                                     uint64_t capacity,
                                     struct chipfork_buffer **buffer);
 
-// Grows a window in place. Addresses and contents stay, and tasks go on.
+// Grows a window in place. Addresses and contents stay, and tasks go on. Gives `OUT_OF_BOUNDS`
+// past its capacity, and `OUT_OF_MEMORY` if the chip is full.
 chipfork_status chipfork_window_grow(const struct chipfork_buffer *buffer, uint64_t bytes);
 
 // Sets what chip `peer` may do with a window, after that chip's earlier tasks on it.
-chipfork_status chipfork_window_grant(const struct chipfork_buffer *buffer,
-                                      uint32_t peer,
-                                      chipfork_access access);
+chipfork_status chipfork_window_set_grant(const struct chipfork_buffer *buffer,
+                                          uint32_t peer,
+                                          chipfork_access access);
 
 // Says what a buffer is, and where a host backing lies in this process.
 chipfork_status chipfork_buffer_describe(const struct chipfork_buffer *buffer,
@@ -636,11 +661,13 @@ chipfork_status chipfork_buffer_release(struct chipfork_buffer *buffer);
 // Waits for the tasks that use a range of any backing, and overwrites it from `data`.
 chipfork_status chipfork_upload(struct chipfork_range range, const void *data);
 
-// Waits for the tasks that write a range of any backing, and copies it to `data`.
+// Waits for the tasks that write a range of any backing, and copies it to `data`. Gives
+// `UPSTREAM_FAILED` if one of them has failed.
 chipfork_status chipfork_download(struct chipfork_range range, void *data);
 
 // Waits for the earlier tasks that `access` to a range must follow. Nothing else orders the use of
-// a host pointer with tasks.
+// a host pointer with tasks. Gives `UPSTREAM_FAILED` if it is to be read, and a task that writes
+// it has failed.
 chipfork_status chipfork_range_wait(struct chipfork_range range,
                                     chipfork_access access,
                                     uint64_t timeout_ns);
@@ -649,20 +676,23 @@ chipfork_status chipfork_range_wait(struct chipfork_range range,
 chipfork_status chipfork_range_mark_valid(struct chipfork_range range);
 
 // Makes a kernel of a function in a loaded shared object; or, after `chipfork_main`, in the
-// program. Errors call it `name`.
+// program. Errors call it `name`. Gives `NOT_SUPPORTED` for a function of a program that has not
+// called that.
 chipfork_status chipfork_kernel_from_function(const struct chipfork_runtime *runtime,
                                               const char *name,
                                               chipfork_kernel_fn function,
                                               struct chipfork_kernel **kernel);
 
 // Makes a kernel of a `chipfork_kernel_fn` that a shared object exports. Each worker loads that
-// for its first such task, and the application never does.
+// for its first such task, and the application never does. If that fails, so does the task, with
+// `KERNEL_COMPILE_FAILED`.
 chipfork_status chipfork_kernel_from_symbol(const struct chipfork_runtime *runtime,
                                             const char *library,
                                             const char *symbol,
                                             struct chipfork_kernel **kernel);
 
-// Makes a device kernel. Each chip compiles it on its first launch.
+// Makes a device kernel. Each chip compiles it on its first launch. If that fails, so does the
+// task, with `KERNEL_COMPILE_FAILED` and a "log".
 chipfork_status chipfork_kernel_from_program(const struct chipfork_runtime *runtime,
                                              const struct chipfork_program *program,
                                              struct chipfork_kernel **kernel);
@@ -670,21 +700,25 @@ chipfork_status chipfork_kernel_from_program(const struct chipfork_runtime *runt
 // Frees the handle. Its tasks go on.
 chipfork_status chipfork_kernel_release(struct chipfork_kernel *kernel);
 
-// Takes a handle to a worker's state. While a replacement starts, this waits for it.
+// Takes a handle to a worker's state. While a replacement starts, this waits for it. Gives
+// `WORKER_DIED` if none is coming.
 chipfork_status chipfork_state_create(const struct chipfork_runtime *runtime,
-                                      struct chipfork_worker worker,
+                                      struct chipfork_worker_id worker,
                                       struct chipfork_state **state);
 
 // Frees the handle. The state lives as long as its worker.
 chipfork_status chipfork_state_release(struct chipfork_state *state);
 
-// Runs a function on a worker's main stream.
+// Runs a function on a worker's main stream. Gives `STALE_HANDLE` if the call's state has died.
+// The task ends with the status that the function returns.
 chipfork_status chipfork_submit(const struct chipfork_stream *stream,
                                 const struct chipfork_kernel *kernel,
                                 const struct chipfork_call *call,
                                 struct chipfork_task **task);
 
-// Runs a device kernel. It must touch nothing but its arguments, as their access says.
+// Runs a device kernel. It must touch nothing but its arguments, as their access says. Gives
+// `NOT_SUPPORTED` if the chip cannot run it. The task fails with `DISPATCH_FAILED` if the driver
+// refuses it.
 chipfork_status chipfork_launch(const struct chipfork_stream *stream,
                                 const struct chipfork_kernel *kernel,
                                 const struct chipfork_launch_options *options,
@@ -698,14 +732,16 @@ chipfork_status chipfork_context_describe(const struct chipfork_context *context
 chipfork_status chipfork_context_worker(const struct chipfork_context *context,
                                         struct chipfork_worker_info *info);
 
-// Buffer argument `position` as `count` elements to read. It checks the type and the access.
+// Buffer argument `position` as `count` elements to read. Gives `TYPE_MISMATCH` or `ACCESS_DENIED`
+// if it was submitted otherwise, and `NOT_SUPPORTED` if the CPU cannot address it.
 chipfork_status chipfork_context_read(const struct chipfork_context *context,
                                       size_t position,
                                       chipfork_element element,
                                       const void **data,
                                       size_t *count);
 
-// As `chipfork_context_read`, for writing. A call can take each argument once.
+// As `chipfork_context_read`, for writing. A call can take each argument once. A second time gives
+// `ALIASED_WRITE`.
 chipfork_status chipfork_context_write(const struct chipfork_context *context,
                                        size_t position,
                                        chipfork_element element,
@@ -721,11 +757,13 @@ chipfork_status chipfork_context_span(const struct chipfork_context *context,
 chipfork_status chipfork_context_state(const struct chipfork_context *context, void **state);
 
 // The driver's `CUstream`, `hipStream_t` or `cl_command_queue`. The task ends only when the work
-// that the kernel has queued there is done.
+// that the kernel has queued there is done. Gives `NOT_SUPPORTED` if the worker has none.
 chipfork_status chipfork_context_native_stream(const struct chipfork_context *context,
                                                void **stream);
 
-// Waits until every rank of the group task has entered this barrier. If it fails, so does the task.
+// Waits until every rank of the group task has entered this barrier. If it fails, so does the
+// task. Gives `UPSTREAM_FAILED` if another rank has failed, `INVALID_PROGRAM` if it has returned,
+// and `DEADLINE_EXCEEDED` if the task must stop.
 chipfork_status chipfork_context_barrier(const struct chipfork_context *context);
 
 // Whether the task's deadline has passed, or the runtime is closing. A kernel that returns soon
@@ -740,7 +778,7 @@ chipfork_status chipfork_context_reply(const struct chipfork_context *context,
 // Takes a handle to a worker's stream. Number 0 is the main one, which alone runs functions, and
 // is all that a host worker has.
 chipfork_status chipfork_stream_create(const struct chipfork_runtime *runtime,
-                                       struct chipfork_worker worker,
+                                       struct chipfork_worker_id worker,
                                        uint32_t index,
                                        struct chipfork_stream **stream);
 
@@ -770,7 +808,8 @@ chipfork_status chipfork_fill(const struct chipfork_stream *stream,
                               const void *value,
                               struct chipfork_task **task);
 
-// Overwrites a small range from `data`, which travels in the task and can be reused at once.
+// Overwrites a small range from `data`, which travels in the task and can be reused at once. Gives
+// `NOT_SUPPORTED` past `chipfork_inject_limit`.
 chipfork_status chipfork_inject(const struct chipfork_stream *stream,
                                 struct chipfork_range destination,
                                 const void *data,
@@ -780,7 +819,7 @@ chipfork_status chipfork_inject(const struct chipfork_stream *stream,
 chipfork_status chipfork_inject_limit(const struct chipfork_stream *stream, uint64_t *bytes);
 
 // Fills a range from byte `offset` of a file. The reply is a `uint64_t`: the bytes read, which are
-// fewer at the end of the file.
+// fewer at the end of the file. The task fails with `IO` if the file does.
 chipfork_status chipfork_read_file(const struct chipfork_stream *stream,
                                    struct chipfork_range range,
                                    const char *path,
@@ -789,7 +828,7 @@ chipfork_status chipfork_read_file(const struct chipfork_stream *stream,
                                    struct chipfork_task **task);
 
 // Writes a range at byte `offset` of a file, which is created if need be and never truncated. The
-// reply is a `uint64_t`: the bytes written.
+// reply is a `uint64_t`: the bytes written. The task fails with `IO` if the file does.
 chipfork_status chipfork_write_file(const struct chipfork_stream *stream,
                                     struct chipfork_range range,
                                     const char *path,
@@ -797,7 +836,7 @@ chipfork_status chipfork_write_file(const struct chipfork_stream *stream,
                                     uint32_t flags,
                                     struct chipfork_task **task);
 
-// Makes a signal, whose value is 0.
+// Makes a signal, whose value is 0. Gives `LIMIT_EXCEEDED` if too many are alive.
 chipfork_status chipfork_signal_create(const struct chipfork_runtime *runtime,
                                        struct chipfork_signal **signal);
 
@@ -843,21 +882,23 @@ chipfork_status chipfork_group_submit(const struct chipfork_group *group,
                                       size_t count,
                                       struct chipfork_task **task);
 
-// Replaces every rank's range with the reduction of them all.
+// Replaces every rank's range with the reduction of them all. Gives `NOT_SUPPORTED` unless the
+// elements are floats, `I32` or `I64`.
 chipfork_status chipfork_all_reduce(const struct chipfork_group *group,
                                     const struct chipfork_range *ranges,
                                     size_t count,
                                     chipfork_element element,
-                                    chipfork_reduction reduction,
+                                    chipfork_reduce_op op,
                                     struct chipfork_task **task);
 
-// Gives rank r the reduction of every source's r-th part.
+// Gives rank r the reduction of every source's r-th part. It takes the elements that
+// `chipfork_all_reduce` does.
 chipfork_status chipfork_reduce_scatter(const struct chipfork_group *group,
                                         const struct chipfork_range *sources,
                                         const struct chipfork_range *destinations,
                                         size_t count,
                                         chipfork_element element,
-                                        chipfork_reduction reduction,
+                                        chipfork_reduce_op op,
                                         struct chipfork_task **task);
 
 // Gives every rank all sources, in rank order.
@@ -882,7 +923,7 @@ chipfork_status chipfork_broadcast(const struct chipfork_group *group,
                                    struct chipfork_task **task);
 
 // Waits for a task, and returns its status; for a group, the first error of any rank. After the
-// timeout it gives `CHIPFORK_DEADLINE_EXCEEDED`, and the task goes on.
+// timeout it gives `DEADLINE_EXCEEDED`, and the task goes on.
 chipfork_status chipfork_task_wait(const struct chipfork_task *task, uint64_t timeout_ns);
 
 // Waits for a task, and lends a rank's reply until the handle is released. Outside a group, `rank`
@@ -895,9 +936,8 @@ chipfork_status chipfork_task_reply(const struct chipfork_task *task,
 // Whether it has ended, on every rank. This tells a wait's timeout from a missed deadline.
 chipfork_status chipfork_task_is_finished(const struct chipfork_task *task, bool *finished);
 
-// Fails a task with `CHIPFORK_CANCELLED`, unless it has started. Says whether it did, on every rank.
-chipfork_status chipfork_task_cancel(const struct chipfork_task *task,
-                                     bool *cancelled);
+// Fails a task with `CANCELLED`, unless it has started. Says whether it did, on every rank.
+chipfork_status chipfork_task_cancel(const struct chipfork_task *task, bool *cancelled);
 
 // Frees the handle. The task goes on.
 chipfork_status chipfork_task_release(struct chipfork_task *task);
@@ -906,8 +946,8 @@ chipfork_status chipfork_task_release(struct chipfork_task *task);
 chipfork_status chipfork_events_create(const struct chipfork_runtime *runtime,
                                        struct chipfork_events **events);
 
-// Waits for the next event. Gives `CHIPFORK_DEADLINE_EXCEEDED` after the timeout, and
-// `CHIPFORK_CLOSED` if none will ever come.
+// Waits for the next event. Gives `DEADLINE_EXCEEDED` after the timeout, and
+// `CLOSED` if none will ever come.
 chipfork_status chipfork_events_next(const struct chipfork_events *events,
                                      uint64_t timeout_ns,
                                      struct chipfork_event *event);

@@ -14,7 +14,7 @@ use crate::element::{
 };
 use crate::error::{guard, outcome_of};
 use crate::function::Function;
-use crate::runtime::chipfork_worker;
+use crate::runtime::chipfork_worker_id;
 use crate::status::chipfork_status;
 
 /// A kernel's view of its task. It is for the kernel's own thread, until the kernel returns.
@@ -41,7 +41,7 @@ pub struct chipfork_worker_info {
     /// `sizeof(chipfork_worker_info)`.
     pub size: usize,
     /// Its place. The index is its rank among its kind.
-    pub worker: chipfork_worker,
+    pub id: chipfork_worker_id,
     /// How many workers of its kind there are.
     pub world_size: u32,
     /// How many times they have been restarted together.
@@ -91,7 +91,7 @@ impl From<&WorkerInfo> for chipfork_worker_info {
     fn from(info: &WorkerInfo) -> Self {
         Self {
             size: size_of::<Self>(),
-            worker: info.id.into(),
+            id: info.id.into(),
             world_size: info.world_size as u32,
             epoch: info.epoch,
             incarnation: info.incarnation,
@@ -177,7 +177,8 @@ pub unsafe extern "C" fn chipfork_context_worker(
     unsafe { describe(info, "info", || Ok(context_of(context)?.worker().into())) }
 }
 
-/// Buffer argument `position` as `count` elements to read. It checks the type and the access.
+/// Buffer argument `position` as `count` elements to read. Gives `TYPE_MISMATCH` or `ACCESS_DENIED`
+/// if it was submitted otherwise, and `NOT_SUPPORTED` if the CPU cannot address it.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_context_read(
     context: Option<&chipfork_context<'_, '_>>,
@@ -195,7 +196,8 @@ pub extern "C" fn chipfork_context_read(
     })
 }
 
-/// As `chipfork_context_read`, for writing. A call can take each argument once.
+/// As `chipfork_context_read`, for writing. A call can take each argument once. A second time gives
+/// `ALIASED_WRITE`.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_context_write(
     context: Option<&chipfork_context<'_, '_>>,
@@ -250,7 +252,7 @@ pub extern "C" fn chipfork_context_state(
 }
 
 /// The driver's `CUstream`, `hipStream_t` or `cl_command_queue`. The task ends only when the work
-/// that the kernel has queued there is done.
+/// that the kernel has queued there is done. Gives `NOT_SUPPORTED` if the worker has none.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_context_native_stream(
     context: Option<&chipfork_context<'_, '_>>,
@@ -259,7 +261,9 @@ pub extern "C" fn chipfork_context_native_stream(
     answer(stream, "stream", || Ok(context_of(context)?.native_stream()? as *mut c_void))
 }
 
-/// Waits until every rank of the group task has entered this barrier. If it fails, so does the task.
+/// Waits until every rank of the group task has entered this barrier. If it fails, so does the
+/// task. Gives `UPSTREAM_FAILED` if another rank has failed, `INVALID_PROGRAM` if it has returned,
+/// and `DEADLINE_EXCEEDED` if the task must stop.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_context_barrier(
     context: Option<&chipfork_context<'_, '_>>,

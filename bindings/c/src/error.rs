@@ -114,7 +114,7 @@ pub extern "C" fn chipfork_last_error() -> *const chipfork_error {
         .unwrap_or(null())
 }
 
-/// Its status; `CHIPFORK_INVALID_ARGUMENT` for NULL. No `chipfork_error_` function changes the
+/// Its status; `INVALID_ARGUMENT` for NULL. No `chipfork_error_` function changes the
 /// last error.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_error_status(error: Option<&chipfork_error>) -> chipfork_status {
@@ -139,7 +139,7 @@ pub unsafe extern "C" fn chipfork_error_fact(
     error.facts.iter().find(|fact| fact.0.as_bytes() == name).map_or(null(), |fact| fact.1.as_ptr())
 }
 
-/// For `CHIPFORK_UPSTREAM_FAILED`, the failure that it all began with; else NULL.
+/// For `UPSTREAM_FAILED`, the failure that it all began with; else NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_error_cause(error: Option<&chipfork_error>) -> Option<&chipfork_error> {
     error?.cause.as_deref()

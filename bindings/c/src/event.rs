@@ -7,7 +7,7 @@ use chipfork::{Event, Events};
 
 use crate::boundary::{create, describe, duration, release, required};
 use crate::error::chipfork_error;
-use crate::runtime::{chipfork_runtime, chipfork_worker, runtime_of};
+use crate::runtime::{chipfork_runtime, chipfork_worker_id, runtime_of};
 use crate::status::chipfork_status;
 
 /// A subscription to a runtime's events, for one thread at a time.
@@ -33,7 +33,7 @@ pub struct chipfork_event {
     /// What happened.
     pub kind: chipfork_event_kind,
     /// To whom.
-    pub worker: chipfork_worker,
+    pub worker: chipfork_worker_id,
     /// How many workers held that place before it.
     pub incarnation: u32,
     /// Its process.
@@ -55,8 +55,8 @@ pub extern "C" fn chipfork_events_create(
     })
 }
 
-/// Waits for the next event. Gives `CHIPFORK_DEADLINE_EXCEEDED` after the timeout, and
-/// `CHIPFORK_CLOSED` if none will ever come.
+/// Waits for the next event. Gives `DEADLINE_EXCEEDED` after the timeout, and
+/// `CLOSED` if none will ever come.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_events_next(
     events: Option<&chipfork_events>,

@@ -18,21 +18,21 @@ pub struct chipfork_group {
 }
 
 /// How a reduction combines elements.
-pub type chipfork_reduction = u32;
+pub type chipfork_reduce_op = u32;
 
 /// Adds them, in rank order.
-pub const CHIPFORK_SUM: chipfork_reduction = 1;
+pub const CHIPFORK_SUM: chipfork_reduce_op = 1;
 /// The least.
-pub const CHIPFORK_MIN: chipfork_reduction = 2;
+pub const CHIPFORK_MIN: chipfork_reduce_op = 2;
 /// The greatest.
-pub const CHIPFORK_MAX: chipfork_reduction = 3;
+pub const CHIPFORK_MAX: chipfork_reduce_op = 3;
 
-fn reduce_op(reduction: chipfork_reduction) -> Result<ReduceOp> {
-    match reduction {
+fn reduce_op(op: chipfork_reduce_op) -> Result<ReduceOp> {
+    match op {
         CHIPFORK_SUM => Ok(ReduceOp::Sum),
         CHIPFORK_MIN => Ok(ReduceOp::Min),
         CHIPFORK_MAX => Ok(ReduceOp::Max),
-        other => Err(unknown(other, "chipfork_reduction")),
+        other => Err(unknown(other, "chipfork_reduce_op")),
     }
 }
 
@@ -117,25 +117,27 @@ pub unsafe extern "C" fn chipfork_group_submit(
     })
 }
 
-/// Replaces every rank's range with the reduction of them all.
+/// Replaces every rank's range with the reduction of them all. Gives `NOT_SUPPORTED` unless the
+/// elements are floats, `I32` or `I64`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_all_reduce(
     group: Option<&chipfork_group>,
     ranges: *const chipfork_range<'_>,
     count: usize,
     element: chipfork_element,
-    reduction: chipfork_reduction,
+    op: chipfork_reduce_op,
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
     // SAFETY: the API's contract.
     submit(task, || unsafe {
-        let (group, op) = (group_of(group)?, reduce_op(reduction)?);
+        let (group, op) = (group_of(group)?, reduce_op(op)?);
         with_element!(element, T => group.all_reduce(&slices::<T>(ranges, count, "ranges")?, op))
             .map(Outcome::Collective)
     })
 }
 
-/// Gives rank r the reduction of every source's r-th part.
+/// Gives rank r the reduction of every source's r-th part. It takes the elements that
+/// `chipfork_all_reduce` does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_reduce_scatter(
     group: Option<&chipfork_group>,
@@ -143,12 +145,12 @@ pub unsafe extern "C" fn chipfork_reduce_scatter(
     destinations: *const chipfork_range<'_>,
     count: usize,
     element: chipfork_element,
-    reduction: chipfork_reduction,
+    op: chipfork_reduce_op,
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
     // SAFETY: the API's contract.
     submit(task, || unsafe {
-        let (group, op) = (group_of(group)?, reduce_op(reduction)?);
+        let (group, op) = (group_of(group)?, reduce_op(op)?);
         with_element!(element, T => {
             let sources = slices::<T>(sources, count, "sources")?;
             group.reduce_scatter(&sources, &slices(destinations, count, "destinations")?, op)

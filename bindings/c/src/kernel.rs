@@ -10,7 +10,7 @@ use crate::boundary::{array, bytes, create, read_sized, release, required, text}
 use crate::context::{self, UserState, chipfork_kernel_fn};
 use crate::function::Function;
 use crate::memory::chipfork_arg;
-use crate::runtime::{chipfork_runtime, chipfork_worker, runtime_of, worker_of};
+use crate::runtime::{chipfork_runtime, chipfork_worker_id, runtime_of, worker_of};
 use crate::status::chipfork_status;
 use crate::stream::{chipfork_stream, stream_of};
 use crate::task::{Outcome, chipfork_task, submit};
@@ -26,7 +26,7 @@ enum Kind {
     Device(DeviceKernel),
 }
 
-/// What one worker's init hook made. After that worker's death it gives `CHIPFORK_STALE_HANDLE`.
+/// What one worker's init hook made. After that worker's death it gives `STALE_HANDLE`.
 pub struct chipfork_state {
     pub(crate) inner: State<UserState>,
 }
@@ -135,7 +135,8 @@ impl<'a> Call<'a> {
 }
 
 /// Makes a kernel of a function in a loaded shared object; or, after `chipfork_main`, in the
-/// program. Errors call it `name`.
+/// program. Errors call it `name`. Gives `NOT_SUPPORTED` for a function of a program that has not
+/// called that.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_kernel_from_function(
     runtime: Option<&chipfork_runtime>,
@@ -152,7 +153,8 @@ pub unsafe extern "C" fn chipfork_kernel_from_function(
 }
 
 /// Makes a kernel of a `chipfork_kernel_fn` that a shared object exports. Each worker loads that
-/// for its first such task, and the application never does.
+/// for its first such task, and the application never does. If that fails, so does the task, with
+/// `KERNEL_COMPILE_FAILED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_kernel_from_symbol(
     runtime: Option<&chipfork_runtime>,
@@ -168,7 +170,8 @@ pub unsafe extern "C" fn chipfork_kernel_from_symbol(
     })
 }
 
-/// Makes a device kernel. Each chip compiles it on its first launch.
+/// Makes a device kernel. Each chip compiles it on its first launch. If that fails, so does the
+/// task, with `KERNEL_COMPILE_FAILED` and a "log".
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_kernel_from_program(
     runtime: Option<&chipfork_runtime>,
@@ -199,11 +202,12 @@ pub extern "C" fn chipfork_kernel_release(kernel: Option<Box<chipfork_kernel>>) 
     release(kernel, "kernel")
 }
 
-/// Takes a handle to a worker's state. While a replacement starts, this waits for it.
+/// Takes a handle to a worker's state. While a replacement starts, this waits for it. Gives
+/// `WORKER_DIED` if none is coming.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_state_create(
     runtime: Option<&chipfork_runtime>,
-    worker: chipfork_worker,
+    worker: chipfork_worker_id,
     state: Option<&mut *mut chipfork_state>,
 ) -> chipfork_status {
     create(state, "state", || Ok(chipfork_state { inner: worker_of(runtime, worker)?.state()? }))
@@ -215,7 +219,8 @@ pub extern "C" fn chipfork_state_release(state: Option<Box<chipfork_state>>) -> 
     release(state, "state")
 }
 
-/// Runs a function on a worker's main stream.
+/// Runs a function on a worker's main stream. Gives `STALE_HANDLE` if the call's state has died.
+/// The task ends with the status that the function returns.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_submit(
     stream: Option<&chipfork_stream>,
@@ -236,7 +241,9 @@ pub unsafe extern "C" fn chipfork_submit(
     })
 }
 
-/// Runs a device kernel. It must touch nothing but its arguments, as their access says.
+/// Runs a device kernel. It must touch nothing but its arguments, as their access says. Gives
+/// `NOT_SUPPORTED` if the chip cannot run it. The task fails with `DISPATCH_FAILED` if the driver
+/// refuses it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_launch(
     stream: Option<&chipfork_stream>,

@@ -120,7 +120,8 @@ impl chipfork_arg<'_> {
     }
 }
 
-/// Allocates host memory, at one address in the application and every worker.
+/// Allocates host memory, at one address in the application and every worker. Gives `OUT_OF_MEMORY`
+/// if the arena is full.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_fork_shm(
     runtime: Option<&chipfork_runtime>,
@@ -131,7 +132,8 @@ pub extern "C" fn chipfork_fork_shm(
     create(buffer, "buffer", || make().map(chipfork_buffer::new))
 }
 
-/// Creates a named object, which other programs can open until it is freed.
+/// Creates a named object, which other programs can open until it is freed. Gives `OUT_OF_MEMORY`
+/// if /dev/shm is full.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_posix_shm(
     runtime: Option<&chipfork_runtime>,
@@ -142,7 +144,8 @@ pub extern "C" fn chipfork_posix_shm(
     create(buffer, "buffer", || make().map(chipfork_buffer::new))
 }
 
-/// Makes a `POSIX_SHM` buffer of an existing named object, which must not shrink.
+/// Makes a `POSIX_SHM` buffer of an existing named object, which must not shrink. Gives `IO` if it
+/// cannot be opened.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_attach(
     runtime: Option<&chipfork_runtime>,
@@ -154,7 +157,8 @@ pub unsafe extern "C" fn chipfork_attach(
     create(buffer, "buffer", || make().map(chipfork_buffer::new))
 }
 
-/// Allocates memory that only `chip` can reach. It is lost if that worker dies.
+/// Allocates memory that only `chip` can reach. It is lost if that worker dies. Gives
+/// `OUT_OF_MEMORY` if the chip is full.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_device_malloc(
     runtime: Option<&chipfork_runtime>,
@@ -166,7 +170,8 @@ pub extern "C" fn chipfork_device_malloc(
     create(buffer, "buffer", || make().map(chipfork_buffer::new))
 }
 
-/// Allocates a window on `chip`, with no grants. It can grow to `capacity`; if that is 0, not at all.
+/// Allocates a window on `chip`, with no grants. It can grow to `capacity`; if that is 0, not at
+/// all. Gives `OUT_OF_MEMORY` if the chip is full, and `NOT_SUPPORTED` if it has no windows.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_vmm_window(
     runtime: Option<&chipfork_runtime>,
@@ -184,7 +189,8 @@ pub extern "C" fn chipfork_vmm_window(
     })
 }
 
-/// Grows a window in place. Addresses and contents stay, and tasks go on.
+/// Grows a window in place. Addresses and contents stay, and tasks go on. Gives `OUT_OF_BOUNDS`
+/// past its capacity, and `OUT_OF_MEMORY` if the chip is full.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_window_grow(
     buffer: Option<&chipfork_buffer>,
@@ -201,7 +207,7 @@ pub extern "C" fn chipfork_window_grow(
 
 /// Sets what chip `peer` may do with a window, after that chip's earlier tasks on it.
 #[unsafe(no_mangle)]
-pub extern "C" fn chipfork_window_grant(
+pub extern "C" fn chipfork_window_set_grant(
     buffer: Option<&chipfork_buffer>,
     peer: u32,
     access: chipfork_access,
@@ -262,7 +268,8 @@ pub unsafe extern "C" fn chipfork_upload(
     guard(|| range.slice("`range`")?.upload(unsafe { bytes(data, range.bytes as usize, "data") }?))
 }
 
-/// Waits for the tasks that write a range of any backing, and copies it to `data`.
+/// Waits for the tasks that write a range of any backing, and copies it to `data`. Gives
+/// `UPSTREAM_FAILED` if one of them has failed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_download(
     range: chipfork_range<'_>,
@@ -276,7 +283,8 @@ pub unsafe extern "C" fn chipfork_download(
 }
 
 /// Waits for the earlier tasks that `access` to a range must follow. Nothing else orders the use of
-/// a host pointer with tasks.
+/// a host pointer with tasks. Gives `UPSTREAM_FAILED` if it is to be read, and a task that writes
+/// it has failed.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_range_wait(
     range: chipfork_range<'_>,

@@ -10,7 +10,7 @@ use crate::boundary::{array, bytes, duration, os_text, required, text, unknown};
 use crate::context::{UserState, aligned, chipfork_worker_info};
 use crate::error::outcome_of;
 use crate::function::Function;
-use crate::runtime::chipfork_worker;
+use crate::runtime::chipfork_worker_id;
 use crate::status::chipfork_status;
 use crate::supervisor::{self, Supervisor};
 
@@ -43,7 +43,7 @@ pub struct chipfork_variable {
     /// Its value.
     pub value: *const c_char,
     /// The one worker that gets it; if zeroed, all do.
-    pub worker: chipfork_worker,
+    pub worker: chipfork_worker_id,
 }
 
 /// A runtime's configuration. A zero field has its default.
@@ -70,9 +70,9 @@ pub struct chipfork_options {
     /// How long a task may run on after its deadline, before its worker is killed.
     pub stop_grace_ns: u64,
     /// Variables for workers.
-    pub environment: *const chipfork_variable,
+    pub env: *const chipfork_variable,
     /// Their number.
-    pub environment_count: usize,
+    pub env_count: usize,
     /// The init hook, by its address.
     pub init: chipfork_init_fn,
     /// Or the shared object that holds it,
@@ -97,6 +97,8 @@ pub struct chipfork_options {
     pub longest_backoff_ns: u64,
     /// The path of the helper program, if it is not `chipfork/supervisor` beside the library.
     pub supervisor: *const c_char,
+    /// The path for a timeline of every task, which Perfetto opens. It is whole after the close.
+    pub trace: *const c_char,
 }
 
 type Setter = fn(Builder, u64) -> Builder;
@@ -129,13 +131,16 @@ impl chipfork_options {
         }
         // SAFETY: the caller's promise; and the chosen command checks that it has this library.
         unsafe {
-            for variable in array(self.environment, self.environment_count, "environment")? {
-                let name = os_text(variable.name, "environment.name")?;
-                let value = os_text(variable.value, "environment.value")?;
+            for variable in array(self.env, self.env_count, "env")? {
+                let name = os_text(variable.name, "env.name")?;
+                let value = os_text(variable.value, "env.value")?;
                 builder = match variable.worker.id_unless_zeroed()? {
                     Some(worker) => builder.worker_env(worker, name, value),
                     None => builder.env(name, value),
                 };
+            }
+            if let Ok(path) = os_text(self.trace, "trace") {
+                builder = builder.trace(path);
             }
             let (supervisor, command) = supervisor::choose(os_text(self.supervisor, "").ok())?;
             let config = bytes(self.init_config, self.init_config_bytes, "init_config")?;

@@ -32,7 +32,7 @@ pub const CHIPFORK_CHIP: chipfork_worker_kind = 2;
 /// A worker's place in its runtime. A replacement takes over its predecessor's.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct chipfork_worker {
+pub struct chipfork_worker_id {
     /// `CHIPFORK_HOST` or `CHIPFORK_CHIP`.
     pub kind: chipfork_worker_kind,
     /// Its index among the workers of its kind.
@@ -40,13 +40,13 @@ pub struct chipfork_worker {
 }
 
 /// It has windows, and they outlive its worker.
-pub const CHIPFORK_HAS_WINDOWS: u64 = 1;
+pub const CHIPFORK_CAPABILITY_WINDOWS: u64 = 1;
 /// The CPU can address its memory, so `chipfork_context_read` and `_write` work on it.
-pub const CHIPFORK_HAS_HOST_ADDRESSES: u64 = 2;
+pub const CHIPFORK_CAPABILITY_HOST_ADDRESSABLE: u64 = 2;
 /// It loads compiled modules.
-pub const CHIPFORK_HAS_MODULES: u64 = 4;
+pub const CHIPFORK_CAPABILITY_MODULES: u64 = 4;
 /// Kernels can get its driver's stream.
-pub const CHIPFORK_HAS_NATIVE_STREAM: u64 = 8;
+pub const CHIPFORK_CAPABILITY_NATIVE_STREAM: u64 = 8;
 
 /// What a chip is and can do. Its texts live as long as the runtime's handle.
 #[repr(C)]
@@ -65,11 +65,11 @@ pub struct chipfork_chip_info {
     pub memory: u64,
     /// A window's memory comes in multiples of this many bytes.
     pub window_granularity: u64,
-    /// A set of `CHIPFORK_HAS_` bits.
+    /// A set of `CHIPFORK_CAPABILITY_` bits.
     pub capabilities: u64,
 }
 
-impl chipfork_worker {
+impl chipfork_worker_id {
     pub(crate) fn id(self) -> Result<WorkerId> {
         match self.kind {
             CHIPFORK_HOST => Ok(WorkerId::Host(self.index as usize)),
@@ -83,7 +83,7 @@ impl chipfork_worker {
     }
 }
 
-impl From<WorkerId> for chipfork_worker {
+impl From<WorkerId> for chipfork_worker_id {
     fn from(id: WorkerId) -> Self {
         let kind = if id.is_chip() { CHIPFORK_CHIP } else { CHIPFORK_HOST };
         Self { kind, index: id.index() as u32 }
@@ -100,7 +100,7 @@ pub(crate) fn chip_of(runtime: Option<&chipfork_runtime>, index: u32) -> Result<
 
 pub(crate) fn worker_of(
     runtime: Option<&chipfork_runtime>,
-    worker: chipfork_worker,
+    worker: chipfork_worker_id,
 ) -> Result<&Worker> {
     if worker.id()?.is_chip() {
         chip_of(runtime, worker.index).map(|chip| &**chip)
@@ -121,7 +121,8 @@ pub extern "C" fn chipfork_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// Counts the chips that the options' backend finds. Its driver is loaded in another process.
+/// Counts the chips that the options' backend finds. Its driver is loaded in another process. Gives
+/// `NOT_SUPPORTED` if there is no driver.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_count_chips(
     options: *const chipfork_options,
@@ -135,7 +136,9 @@ pub unsafe extern "C" fn chipfork_count_chips(
 }
 
 /// Starts a runtime, and waits until every worker is ready. It works whatever threads or drivers
-/// the caller has. Statics start fresh in the workers.
+/// the caller has. Statics start fresh in the workers. Gives `START_FAILED` if a chip or the hook
+/// fails, `LIMIT_EXCEEDED` for too many of anything, `NOT_SUPPORTED` without a supervisor, and `IO`
+/// if the trace cannot be made.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_start(
     options: *const chipfork_options,
@@ -170,31 +173,38 @@ pub unsafe extern "C" fn chipfork_chip_describe(
             source_language,
             memory: info.memory,
             window_granularity: info.window_granularity,
-            capabilities: u64::from(has.windows) * CHIPFORK_HAS_WINDOWS
-                + u64::from(has.host_addressable) * CHIPFORK_HAS_HOST_ADDRESSES
-                + u64::from(has.modules) * CHIPFORK_HAS_MODULES
-                + u64::from(has.native_stream) * CHIPFORK_HAS_NATIVE_STREAM,
+            capabilities: u64::from(has.windows) * CHIPFORK_CAPABILITY_WINDOWS
+                + u64::from(has.host_addressable) * CHIPFORK_CAPABILITY_HOST_ADDRESSABLE
+                + u64::from(has.modules) * CHIPFORK_CAPABILITY_MODULES
+                + u64::from(has.native_stream) * CHIPFORK_CAPABILITY_NATIVE_STREAM,
         })
     };
     // SAFETY: the API's contract.
     unsafe { describe(info, "info", compute) }
 }
 
-/// The bytes that a chip can still allocate.
+/// The bytes that a chip can still allocate, and all that it has.
 #[unsafe(no_mangle)]
-pub extern "C" fn chipfork_chip_free_memory(
+pub extern "C" fn chipfork_chip_memory(
     runtime: Option<&chipfork_runtime>,
     chip: u32,
-    bytes: Option<&mut u64>,
+    free_bytes: Option<&mut u64>,
+    total_bytes: Option<&mut u64>,
 ) -> chipfork_status {
-    answer(bytes, "bytes", || Ok(chip_of(runtime, chip)?.memory()?.free))
+    answer(free_bytes, "free_bytes", || {
+        let total_bytes = required(total_bytes, "total_bytes")?;
+        let memory = chip_of(runtime, chip)?.memory()?;
+        *total_bytes = memory.total;
+        Ok(memory.free)
+    })
 }
 
-/// A worker's process. While a replacement starts, this waits for it.
+/// A worker's process. While a replacement starts, this waits for it. Gives `WORKER_DIED` if none
+/// is coming.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_worker_pid(
     runtime: Option<&chipfork_runtime>,
-    worker: chipfork_worker,
+    worker: chipfork_worker_id,
     pid: Option<&mut u32>,
 ) -> chipfork_status {
     answer(pid, "pid", || worker_of(runtime, worker)?.pid())
@@ -210,7 +220,7 @@ pub extern "C" fn chipfork_sync(
 }
 
 /// Gives tasks `grace_ns` to finish, and ends every process. Returns the first failure that nobody
-/// has seen yet. Handles stay valid, so other threads' calls end with `CHIPFORK_CLOSED`.
+/// has seen yet. Handles stay valid, so other threads' calls end with `CLOSED`.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_close(
     runtime: Option<&chipfork_runtime>,

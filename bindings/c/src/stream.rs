@@ -9,7 +9,7 @@ use crate::boundary::{self, answer, create, duration, os_text, release, required
 use crate::element::{chipfork_element, with_element};
 use crate::error::guard;
 use crate::memory::chipfork_range;
-use crate::runtime::{chip_of, chipfork_runtime, chipfork_worker, runtime_of, worker_of};
+use crate::runtime::{chip_of, chipfork_runtime, chipfork_worker_id, runtime_of, worker_of};
 use crate::status::chipfork_status;
 use crate::task::{Outcome, chipfork_task, submit};
 
@@ -52,7 +52,7 @@ unsafe fn position(path: *const c_char, offset: u64, flags: u32) -> Result<FileP
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_stream_create(
     runtime: Option<&chipfork_runtime>,
-    worker: chipfork_worker,
+    worker: chipfork_worker_id,
     index: u32,
     stream: Option<&mut *mut chipfork_stream>,
 ) -> chipfork_status {
@@ -135,7 +135,8 @@ pub unsafe extern "C" fn chipfork_fill(
     })
 }
 
-/// Overwrites a small range from `data`, which travels in the task and can be reused at once.
+/// Overwrites a small range from `data`, which travels in the task and can be reused at once. Gives
+/// `NOT_SUPPORTED` past `chipfork_inject_limit`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_inject(
     stream: Option<&chipfork_stream>,
@@ -161,7 +162,7 @@ pub extern "C" fn chipfork_inject_limit(
 }
 
 /// Fills a range from byte `offset` of a file. The reply is a `uint64_t`: the bytes read, which are
-/// fewer at the end of the file.
+/// fewer at the end of the file. The task fails with `IO` if the file does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_read_file(
     stream: Option<&chipfork_stream>,
@@ -179,7 +180,7 @@ pub unsafe extern "C" fn chipfork_read_file(
 }
 
 /// Writes a range at byte `offset` of a file, which is created if need be and never truncated. The
-/// reply is a `uint64_t`: the bytes written.
+/// reply is a `uint64_t`: the bytes written. The task fails with `IO` if the file does.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_write_file(
     stream: Option<&chipfork_stream>,
@@ -196,7 +197,7 @@ pub unsafe extern "C" fn chipfork_write_file(
     })
 }
 
-/// Makes a signal, whose value is 0.
+/// Makes a signal, whose value is 0. Gives `LIMIT_EXCEEDED` if too many are alive.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_signal_create(
     runtime: Option<&chipfork_runtime>,

@@ -68,7 +68,7 @@ pub(crate) fn submit(
 }
 
 /// Waits for a task, and returns its status; for a group, the first error of any rank. After the
-/// timeout it gives `CHIPFORK_DEADLINE_EXCEEDED`, and the task goes on.
+/// timeout it gives `DEADLINE_EXCEEDED`, and the task goes on.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_task_wait(
     task: Option<&chipfork_task>,
@@ -106,7 +106,7 @@ pub extern "C" fn chipfork_task_is_finished(
     answer(finished, "finished", || Ok(on_task!(task, is_finished)))
 }
 
-/// Fails a task with `CHIPFORK_CANCELLED`, unless it has started. Says whether it did, on every rank.
+/// Fails a task with `CANCELLED`, unless it has started. Says whether it did, on every rank.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_task_cancel(
     task: Option<&chipfork_task>,

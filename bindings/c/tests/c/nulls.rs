@@ -14,7 +14,7 @@ fn arguments(parameter: &str) -> (String, Option<&'static str>) {
     let kind = kind.trim_end();
     let good = match kind.trim_start_matches("const ") {
         "chipfork_range" => return ("range(buffer, 0, 8)".into(), Some("range(NULL, 0, 8)")),
-        "chipfork_worker" => return ("chip(0)".into(), None),
+        "chipfork_worker_id" => return ("chip(0)".into(), None),
         "chipfork_element" => return ("CHIPFORK_I32".into(), None),
         "uint32_t" => return ("0".into(), None),
         // Taking no handle is allowed.

@@ -34,8 +34,8 @@ static inline bool says(const char *text, const char *words) { return text && st
                          __attribute__((unused)) const void *parameters, \
                          __attribute__((unused)) size_t parameter_bytes)
 
-static inline chipfork_worker chip(uint32_t index) {
-    chipfork_worker worker = {CHIPFORK_CHIP, index};
+static inline chipfork_worker_id chip(uint32_t index) {
+    chipfork_worker_id worker = {CHIPFORK_CHIP, index};
     return worker;
 }
 

@@ -24,7 +24,7 @@ static chipfork_options configured(void) {
     static const chipfork_variable environment[] = {{.name = "HUNDREDS", .value = "3"},
                                                     {"HUNDREDS", "7", {CHIPFORK_CHIP, 1}}};
     chipfork_options options = with_chips(2);
-    options.environment = environment, options.environment_count = 2;
+    options.env = environment, options.env_count = 2;
     options.init = init, options.init_config = &base, options.init_config_bytes = sizeof base;
     return options;
 }

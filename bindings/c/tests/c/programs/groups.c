@@ -16,7 +16,7 @@ static KERNEL(meet) {
     TRY(chipfork_context_worker(context, &worker));
     TRY(chipfork_context_barrier(context));
     bool has_state = chipfork_context_state(context, &state) == CHIPFORK_OK;
-    return reply_with(context, has_state * 1000 + task.group_size * 100 + task.rank * 10 + worker.worker.index);
+    return reply_with(context, has_state * 1000 + task.group_size * 100 + task.rank * 10 + worker.id.index);
 }
 
 static void ranks_meet_or_fail_together(void) {
@@ -63,7 +63,7 @@ static void collectives_give_each_rank_its_part(void) {
     OK(chipfork_all_reduce(group, PARTS(0, 2), 2, CHIPFORK_I32, CHIPFORK_SUM, NULL));
     HOLDS(0, 0, -2, 20);
     FAILS(chipfork_all_reduce(group, PARTS(0, 2), 2, CHIPFORK_I32, 9, NULL), INVALID_ARGUMENT,
-          "chipfork_reduction");
+          "chipfork_reduce_op");
 }
 
 static void a_deadline_ends_the_wait_for_a_late_rank(void) {
@@ -87,7 +87,7 @@ int main(void) {
     OK(chipfork_group_create(runtime, chips, 2, &group));
     for (int rank = 0; rank < 2; rank++) {
         OK(chipfork_vmm_window(runtime, chips[rank], 24, 0, &windows[rank]));
-        OK(chipfork_window_grant(windows[rank], chips[1 - rank], CHIPFORK_READ));
+        OK(chipfork_window_set_grant(windows[rank], chips[1 - rank], CHIPFORK_READ));
     }
     ranks_meet_or_fail_together();
     collectives_give_each_rank_its_part();

@@ -31,18 +31,18 @@ static void every_backing_holds_what_is_uploaded(void) {
 static void a_chip_counts_its_memory(void) {
     chipfork_chip_info info = {.size = sizeof info};
     chipfork_buffer *taken;
-    uint64_t left;
+    uint64_t left, total;
     OK(chipfork_chip_describe(runtime, 1, &info));
     REQUIRE(!strcmp(info.backend, "cpu") && info.memory == 1 << 24);
-    REQUIRE(info.capabilities == (CHIPFORK_HAS_WINDOWS | CHIPFORK_HAS_HOST_ADDRESSES));
+    REQUIRE(info.capabilities == (CHIPFORK_CAPABILITY_WINDOWS | CHIPFORK_CAPABILITY_HOST_ADDRESSABLE));
     OK(chipfork_device_malloc(runtime, 1, 100, &taken));
-    OK(chipfork_chip_free_memory(runtime, 1, &left));
-    REQUIRE(left == info.memory - 100);
+    OK(chipfork_chip_memory(runtime, 1, &left, &total));
+    REQUIRE(left == info.memory - 100 && total == info.memory);
     OK(chipfork_copy_staged(runtime, range(private, 2, 3), range(taken, 0, 3)));
     REQUIRE(holds(range(taken, 0, 3), "abc"));
     OK(chipfork_buffer_release(taken));
     OK(chipfork_sync(runtime, PATIENCE));
-    OK(chipfork_chip_free_memory(runtime, 1, &left));
+    OK(chipfork_chip_memory(runtime, 1, &left, &total));
     REQUIRE(left == info.memory);
 }
 
@@ -53,12 +53,12 @@ static void a_peer_needs_a_grant(void) {
     FACT("worker", "chip 1");
     FACT("chip", "1");
     REQUIRE(!chipfork_error_fact(chipfork_last_error(), "signal"));
-    OK(chipfork_window_grant(window, 1, CHIPFORK_READ));
+    OK(chipfork_window_set_grant(window, 1, CHIPFORK_READ));
     OK(chipfork_copy(second, theirs, ours, NULL));
     FAILS(chipfork_copy(second, ours, theirs, NULL), ACCESS_DENIED, "only read");
-    OK(chipfork_window_grant(window, 1, CHIPFORK_READ_WRITE));
+    OK(chipfork_window_set_grant(window, 1, CHIPFORK_READ_WRITE));
     OK(chipfork_inject(second, theirs, "peer", NULL));
-    OK(chipfork_window_grant(window, 1, CHIPFORK_NO_ACCESS));
+    OK(chipfork_window_set_grant(window, 1, CHIPFORK_NO_ACCESS));
     FAILS(chipfork_copy(second, theirs, ours, NULL), UNSUPPORTED_ENDPOINT_RELATION, "no grant");
 }
 

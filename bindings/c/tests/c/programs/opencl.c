@@ -16,7 +16,7 @@ int main(int argc, char **argv) {
                                        {.name = "POCL_CACHE_DIR", .value = "cache"}};
     chipfork_options options = with_chips(1);
     options.backend = "opencl";
-    options.environment = environment, options.environment_count = 2;
+    options.env = environment, options.env_count = 2;
     chipfork_runtime *runtime = start(options);
     chipfork_stream *stream = stream_on(runtime, 0, 0);
     chipfork_chip_info info = {.size = sizeof info};

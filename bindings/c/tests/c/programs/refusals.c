@@ -51,7 +51,7 @@ static void bad_options_are_refused(void) {
     REFUSED_OPTION("hand_over_queued", .chips = 1, .hand_over_queued = 2);
     REFUSED_OPTION("restart_period_ns", .chips = 1, .restart_budget = 3);
     REFUSED_OPTION("longest_backoff_ns", .chips = 1, .first_backoff_ns = 3);
-    REFUSED_OPTION("`environment` is null", .chips = 1, .environment_count = 1);
+    REFUSED_OPTION("`env` is null", .chips = 1, .env_count = 1);
     REFUSED_OPTION("`library` is null", .chips = 1, .init_symbol = "init");
     REFUSED_OPTION("power of two", .chips = 1, .ring_slots = 3);
 }
@@ -60,10 +60,10 @@ static void bad_arguments_are_refused(void) {
     chipfork_stream *stream = stream_on(runtime, 0, 0), *none;
     chipfork_kernel *kernel = kernel_of(runtime, nothing), *device;
     chipfork_range all = range(buffer, 0, 8);
-    REFUSED(chipfork_stream_create(runtime, (chipfork_worker){0, 0}, 0, &none), "chipfork_worker_kind");
+    REFUSED(chipfork_stream_create(runtime, (chipfork_worker_id){0, 0}, 0, &none), "chipfork_worker_kind");
     REFUSED(chipfork_stream_create(runtime, chip(1), 0, &none), "no chip 1");
     REFUSED(chipfork_fill(stream, all, 12, "12345678", NULL), "chipfork_element");
-    REFUSED(chipfork_window_grant(buffer, 1, CHIPFORK_WRITE), "chipfork_access");
+    REFUSED(chipfork_window_set_grant(buffer, 1, CHIPFORK_WRITE), "chipfork_access");
     REFUSED(chipfork_window_grow(buffer, 9), "no window");
     REFUSED(chipfork_read_file(stream, all, "file", 0, 2, NULL), "flags");
     REFUSED(chipfork_kernel_from_function(runtime, "\xc3", nothing, &device), "UTF-8");

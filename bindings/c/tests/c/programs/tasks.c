@@ -36,7 +36,7 @@ static void parameters_of_any_size_come_back(void) {
     static char sent[100000];
     for (size_t i = 0; i < sizeof sent; i++) sent[i] = (char)(i % 251);
     chipfork_stream *host;
-    OK(chipfork_stream_create(runtime, (chipfork_worker){CHIPFORK_HOST, 0}, 0, &host));
+    OK(chipfork_stream_create(runtime, (chipfork_worker_id){CHIPFORK_HOST, 0}, 0, &host));
     for (size_t size = 0; size < sizeof sent; size = size * 7 + 1) {
         chipfork_call call = {.size = sizeof call, .parameters = sent, .parameter_bytes = size};
         chipfork_task *task = submit(host, kernel_of(runtime, echo), call);
@@ -106,11 +106,19 @@ static void a_deadline_stops_a_call_on_the_state(void) {
     OK(chipfork_task_wait(submit(stream, kernel_of(runtime, echo), call), PATIENCE));
 }
 
+static void the_trace_names_the_kernels(const char *path) {
+    char *text = NULL;
+    size_t room;
+    FILE *file = fopen(path, "r");
+    REQUIRE(file && getdelim(&text, &room, 0, file) > 0 && says(text, "\"subject\""));
+}
+
 int main(void) {
     chipfork_main();
     chipfork_options options = with_chips(1);
     options.hosts = 1;
     options.stop_grace_ns = 2 * PATIENCE;
+    options.trace = "trace.json";
     runtime = start(options);
     stream = stream_on(runtime, 0, 0);
     OK(chipfork_fork_shm(runtime, 8, &buffer));
@@ -120,4 +128,5 @@ int main(void) {
     a_waiting_task_times_out_and_is_cancelled();
     a_deadline_stops_a_call_on_the_state();
     finish(runtime);
+    the_trace_names_the_kernels(options.trace);
 }
