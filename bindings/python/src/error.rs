@@ -30,7 +30,8 @@ pub(crate) fn blocking<T: Send>(
 /// `error` as a `chipfork.Error`.
 pub(crate) fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>> {
     let cause = error.cause().map(|cause| exception(py, cause)).transpose()?;
-    let fields = (error.code().as_str(), error.message(), to_json(error.facts()), cause);
+    let (facts, buffer) = (to_json(error.facts()), error.facts().buffer.map(|id| id.to_string()));
+    let fields = (error.code().as_str(), error.message(), facts, buffer, cause);
     py.import("chipfork._errors")?.call_method1("translate", fields)
 }
 

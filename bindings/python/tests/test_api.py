@@ -9,7 +9,18 @@ import chipfork
 
 LISTING = Path(__file__).parents[3] / "api" / "python.txt"
 CONSTRUCTED = chipfork.Runtime, chipfork.Error, chipfork.WorkerId
-PROTOCOLS = ["array", "await", "dlpack", "dlpack_device", "enter", "exit", "getitem", "iter", "len", "next"]
+PROTOCOLS = [
+    "array",
+    "await",
+    "dlpack",
+    "dlpack_device",
+    "enter",
+    "exit",
+    "getitem",
+    "iter",
+    "len",
+    "next",
+]
 
 
 def signature(function):

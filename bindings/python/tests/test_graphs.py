@@ -115,8 +115,6 @@ def test_objects_are_built_bound_and_dropped_at_once_while_their_calls_are_recor
     before.close()
     with refused("STALE_HANDLE"):
         run(graph, 1)
-    del graph, amount
-    gc.collect()
 
 
 def test_a_graph_keeps_its_functions_through_eviction_and_a_death_and_no_longer():
@@ -149,10 +147,12 @@ def test_a_launch_notices_a_freed_buffer(rt):
     with rt.record() as graph:
         rt.chips[0].submit(add, inout(x), 1)
     run(graph)
+    freed = x.id
     del x
     heir = rt.posix_shm(1, "int8")
-    with refused("STALE_HANDLE"):
+    with refused("STALE_HANDLE") as caught:
         run(graph)
+    assert caught.value.facts["buffer"] == freed != heir.id
     assert heir.to_numpy()[0] == 0
 
 
@@ -254,8 +254,7 @@ def test_a_trace_names_functions_and_steps(tmp_path):
         with rt.record() as graph:
             rt.hosts[0].submit(abs, graph.input())
         graph.launch(-1)
-    trace = json.loads((tmp_path / "trace.json").read_text())
-    events = trace["traceEvents"] if isinstance(trace, dict) else trace
+    events = json.loads((tmp_path / "trace.json").read_text())
     assert {"divmod", "abs"} <= {event.get("name") for event in events}
     with refused("IO", "absent"):
         chipfork.Runtime(hosts=1, trace=tmp_path / "absent" / "trace.json")

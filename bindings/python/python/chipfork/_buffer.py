@@ -51,6 +51,11 @@ class Buffer(_native.Exporter):
         return len(self._native)
 
     @property
+    def id(self) -> str:
+        """What errors call it, and have as their fact `buffer`. Its slices have the same."""
+        return str(self._native)
+
+    @property
     def backing(self) -> str:
         """`"FORK_SHM"`, `"POSIX_SHM"`, `"DEVICE_MALLOC"` or `"VMM_WINDOW"`."""
         return self._native.backing

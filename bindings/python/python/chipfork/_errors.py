@@ -94,10 +94,13 @@ def expect(kind: type[T], value: object) -> T:
     return value
 
 
-def translate(code: str, message: str, facts: str, cause: Error | None) -> Error:
+def translate(
+    code: str, message: str, facts: str, buffer: str | None, cause: Error | None
+) -> Error:
     """Called by the native half, for each of the runtime's errors."""
     made = error(code, message)
-    made.facts = {name: fact for name, fact in json.loads(facts).items() if fact is not None}
+    given = json.loads(facts) | {"buffer": buffer}
+    made.facts = {name: fact for name, fact in given.items() if fact is not None}
     made.__cause__ = cause
     if "worker" in made.facts:
         [(kind, index)] = made.facts["worker"].items()

@@ -55,8 +55,8 @@ class Runtime:
         chip_memory: The bytes that each chip may hand out.
         trace: A file for a timeline of every task, which Perfetto opens. It is whole after `close`.
 
-    Raises `START_FAILED` if a preload, a chip or `init` fails; `NOT_SUPPORTED` if the backend has no
-    driver; `INVALID_ARGUMENT` or `LIMIT_EXCEEDED` for a bad option; `IO` if `trace` cannot be made.
+    Raises `START_FAILED` if a preload, a chip or `init` fails, `LIMIT_EXCEEDED` for too many of
+    anything, and `IO` if `trace` cannot be made.
     """
 
     def __init__(
@@ -285,6 +285,6 @@ def list_chips(backend: str) -> list[dict[str, Any]]:
 def inspect(pid: int) -> list[dict[str, Any]]:
     """As `Runtime.inspect`, for each runtime that process `pid` has started or is part of.
 
-    Raises `IO` if that process cannot be read.
+    Raises `INVALID_ARGUMENT` if there is no such process, or it has no runtime.
     """
     return list(json.loads(_native.inspect_process(count(pid, "a pid", 2**31))))

@@ -141,8 +141,8 @@ class Stream:
         """Runs a device kernel on buffers, NumPy scalars, `bytes` and a graph's inputs.
 
         Nothing can check that it takes just these arguments and stays within them. Raises
-        `INVALID_ARGUMENT` for any other. The task fails with `KERNEL_COMPILE_FAILED` and a `log`,
-        with `DISPATCH_FAILED` if the driver refuses it, or `NOT_SUPPORTED` if the chip runs none.
+        `INVALID_ARGUMENT` for any other, and `NOT_SUPPORTED` if the chip cannot run it. The task
+        fails with `KERNEL_COMPILE_FAILED` and a `log`, or `DISPATCH_FAILED` if the driver refuses it.
         """
         grid = _extent(blocks), _extent(threads), count(shared_bytes, "shared_bytes", 2**32)
         receipt = self._native.launch(
