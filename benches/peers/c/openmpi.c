@@ -1,0 +1,103 @@
+/* Two ranks of Open MPI: `openmpi round_trip` or `openmpi all_reduce`. */
+#include <math.h>
+#include <mpi.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "timing.h"
+
+/* A request has room to name a kernel and three buffers. Its first word is its number. */
+#define REQUEST_WORDS 8
+#define STOP 0
+
+static char peer[64];
+static int rank;
+
+static void fail(const char *why) {
+    fprintf(stderr, "openmpi: %s\n", why);
+    MPI_Abort(MPI_COMM_WORLD, 1);
+}
+
+static void exchange(uint64_t number) {
+    uint64_t request[REQUEST_WORDS] = {number}, reply;
+    MPI_Send(request, REQUEST_WORDS, MPI_UINT64_T, 1, 0, MPI_COMM_WORLD);
+    MPI_Recv(&reply, 1, MPI_UINT64_T, 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    if (reply != number) fail("a reply is to another request");
+}
+
+static void ping(void) {
+    static uint64_t number = STOP;
+    exchange(++number);
+}
+
+static void round_trip(void) {
+    if (rank == 0) {
+        report_round_trip(peer, "MPI_Send and MPI_Recv", ping);
+        exchange(STOP);
+        return;
+    }
+    uint64_t request[REQUEST_WORDS];
+    do {
+        MPI_Recv(request, REQUEST_WORDS, MPI_UINT64_T, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        MPI_Send(request, 1, MPI_UINT64_T, 0, 0, MPI_COMM_WORLD);
+    } while (request[0] != STOP);
+}
+
+/* The values, counts and timing are those of chipfork's side, in bench's data/in_ranks.rs. */
+static float seed(int index) { return (index % 251 + 1) * 0x1p-100f; }
+
+static double meet_and_read_clock(void) {
+    MPI_Barrier(MPI_COMM_WORLD);
+    return now();
+}
+
+/* The slower rank's nanoseconds for each of `repeats` sums. It is in place if `in` is `out`. */
+static double time_sums(float *in, float *out, int len, int repeats) {
+    const void *source = in == out ? MPI_IN_PLACE : in;
+    for (int index = 0; index < len; index++) in[index] = (rank + 1) * seed(index);
+    MPI_Allreduce(source, out, len, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    double began = meet_and_read_clock();
+    for (int repeat = 0; repeat < repeats; repeat++)
+        MPI_Allreduce(source, out, len, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    double each = (meet_and_read_clock() - began) / repeats;
+
+    float expected = ldexpf(3, in == out ? repeats - 100 : -100);
+    for (int index = 0; index < len; index++)
+        if (out[index] != expected * (index % 251 + 1)) fail("a sum is wrong");
+    MPI_Allreduce(MPI_IN_PLACE, &each, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    return each;
+}
+
+static void all_reduce(const char *name, int bytes, int repeats) {
+    float *in = aligned_alloc(4096, bytes), *out = aligned_alloc(4096, bytes);
+    if (!in || !out) fail("out of memory");
+    for (int in_place = 0; in_place < 2; in_place++) {
+        int count = 0;
+        for (double timed = 0; timed < TURN_NS && count < MOST_SAMPLES; count++) {
+            samples[count] = time_sums(in, in_place ? in : out, bytes / sizeof *in, repeats);
+            timed += samples[count] * repeats;
+        }
+        if (rank == 0)
+            printf("{\"name\": \"%s\", \"system\": \"%s\", \"form\": \"%s\", \"value\": %.1f}\n",
+                   name, peer, in_place ? "in place" : "out of place", quantile(count, 0.5));
+    }
+    free(in);
+    free(out);
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    snprintf(peer, sizeof peer, "Open MPI %d.%d.%d", OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION,
+             OMPI_RELEASE_VERSION);
+    if (argc == 2 && strcmp(argv[1], "round_trip") == 0) {
+        round_trip();
+    } else if (argc == 2 && strcmp(argv[1], "all_reduce") == 0) {
+        all_reduce("all_reduce_4KiB", 4 << 10, 200);
+        all_reduce("all_reduce_1MiB", 1 << 20, 50);
+        all_reduce("all_reduce_64MiB", 64 << 20, 2);
+    } else {
+        fail("give round_trip or all_reduce");
+    }
+    return MPI_Finalize();
+}

@@ -1,0 +1,34 @@
+//! chipfork's side, with its default settings. As a peer does, it starts afresh for each turn.
+
+use chipfork::{Cpu, Runtime};
+
+use crate::Result;
+use crate::in_ranks::{SIZES, TimedSums};
+use crate::timing::{self, Figure};
+
+const SYSTEM: &str = "chipfork";
+
+fn nothing(_: &[f32], _: &[f32], _: &mut [f32]) {}
+
+pub fn round_trip() -> Result<Vec<Figure>> {
+    let runtime = Runtime::builder().chips(Cpu, 1).start()?;
+    let (chip, kernel) = (runtime.chip(0)?, runtime.kernel(nothing)?);
+    let (one, other) = (runtime.fork_shm(256)?, runtime.posix_shm(256)?);
+    let output = chip.device_malloc(256)?;
+    let step = || Ok(chip.submit(&kernel, (&one, &other, &output))?.wait()?);
+    let figure = timing::round_trip(SYSTEM, "submit and wait", step)?;
+    runtime.close()?;
+    Ok(vec![figure])
+}
+
+pub fn all_reduce() -> Result<Vec<Figure>> {
+    let runtime = Runtime::builder().chips(Cpu, 2).start()?;
+    let figure = |(name, bytes, repeats): (&str, _, _)| {
+        let value = TimedSums::new(&runtime, bytes, repeats)?.turn()?;
+        let (name, system, form) = (name.into(), SYSTEM.into(), "in place".into());
+        Ok(Figure { name, system, form, value, p99: None })
+    };
+    let figures = SIZES.into_iter().map(figure).collect::<Result<_>>()?;
+    runtime.close()?;
+    Ok(figures)
+}
