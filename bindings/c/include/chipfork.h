@@ -305,9 +305,10 @@ typedef struct chipfork_launch_arg {
 typedef struct chipfork_launch_options {
     // `sizeof(chipfork_launch_options)`.
     size_t size;
-    // The number of blocks, or work-groups. If one is 0, the kernel is only loaded.
+    // The number of blocks, or work-groups: 1 in each unused dimension. If the first is 0, the
+    // kernel is only loaded; another 0 is `INVALID_ARGUMENT`.
     uint32_t blocks[3];
-    // The threads in each.
+    // The threads in each: 1 in each unused dimension.
     uint32_t threads[3];
     // Each block's dynamic shared memory. In OpenCL it is a last, `__local` parameter.
     size_t shared_bytes;

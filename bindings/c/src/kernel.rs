@@ -83,9 +83,10 @@ pub struct chipfork_launch_arg<'a> {
 pub struct chipfork_launch_options<'a> {
     /// `sizeof(chipfork_launch_options)`.
     pub size: usize,
-    /// The number of blocks, or work-groups. If one is 0, the kernel is only loaded.
+    /// The number of blocks, or work-groups: 1 in each unused dimension. If the first is 0, the
+    /// kernel is only loaded; another 0 is `INVALID_ARGUMENT`.
     pub blocks: [u32; 3],
-    /// The threads in each.
+    /// The threads in each: 1 in each unused dimension.
     pub threads: [u32; 3],
     /// Each block's dynamic shared memory. In OpenCL it is a last, `__local` parameter.
     pub shared_bytes: usize,
@@ -261,6 +262,11 @@ pub unsafe extern "C" fn chipfork_launch(
         let shared_bytes = u32::try_from(options.shared_bytes).map_err(|_| {
             Error::limit("bytes of shared memory", options.shared_bytes as u64, u32::MAX.into())
         })?;
+        // `.blocks = {n}` would otherwise succeed, and run nothing.
+        if options.blocks[0] != 0 && options.blocks.contains(&0) {
+            let message = format!("`blocks` is {:?}; set unused dimensions to 1", options.blocks);
+            return Err(Error::invalid(message));
+        }
         let (mut args, mut buffers) = (SmallVec::<[LaunchArg<'_>; 8]>::new(), 0);
         for given in array(options.args, options.arg_count, "args")? {
             if given.value.is_null() {

@@ -37,6 +37,23 @@ fn auxiliary(key: libc::c_ulong) -> bool {
     unsafe { libc::getauxval(key) != 0 }
 }
 
+/// Workers never flush at their exit, so what a kernel prints to a pipe would be lost.
+fn buffer_output_by_line() {
+    // Declared here, where cbindgen does not copy it to the header.
+    unsafe extern "C" {
+        static mut stdout: *mut libc::FILE;
+        fn __fpurge(stream: *mut libc::FILE);
+    }
+    // Without a new buffer, glibc goes on filling one that has been used.
+    let buffer = vec![0; libc::BUFSIZ as usize].leak();
+    // SAFETY: the C library's own stream, before any thread is started, and a buffer that lasts.
+    unsafe {
+        // What constructors have left there is the application's to print.
+        __fpurge(stdout);
+        libc::setvbuf(stdout, buffer.as_mut_ptr(), libc::_IOLBF, buffer.len());
+    }
+}
+
 /// Call this first in `main` to use the program's own functions as kernels and hooks.
 ///
 /// It returns at once, except in the fresh image of the program that `chipfork_start` runs as its
@@ -54,6 +71,7 @@ pub unsafe extern "C" fn chipfork_main() {
             libc::_exit(OTHER_BUILD_STATUS);
         }
         std::env::remove_var(MARKER);
+        buffer_output_by_line();
         chipfork::run_supervisor()
     }
 }

@@ -82,8 +82,8 @@ fn structs_of_other_sizes_work_and_bad_values_are_refused() {
 }
 
 #[test]
-fn a_cpp_kernel_that_throws_or_crashes_fails_only_its_task() {
-    passes("exceptions.cpp");
+fn a_cpp_kernel_that_throws_or_crashes_fails_only_its_task_and_loses_no_output() {
+    prints("tests/c/programs/exceptions.cpp", "constructed\nlast words\n");
 }
 
 #[test]

@@ -8,10 +8,16 @@
 static KERNEL(tell_pid) { return reply_with(context, getpid()); }
 static KERNEL(throw_error) { throw std::runtime_error("no such layer"); }
 static KERNEL(throw_number) { throw 7; }
-static KERNEL(crash) { return *static_cast<volatile chipfork_status *>(nullptr); }
+static KERNEL(crash) {
+    puts("last words");
+    return *static_cast<volatile chipfork_status *>(nullptr);
+}
+
+static int constructed = puts("constructed");
 
 int main() {
     chipfork_main();
+    REQUIRE(constructed > 0 && fflush(stdout) == 0);
     rlimit no_cores{0, 0};
     REQUIRE(setrlimit(RLIMIT_CORE, &no_cores) == 0);
     chipfork_runtime *runtime = start(with_chips(1));

@@ -91,6 +91,8 @@ static void bad_arguments_are_refused(void) {
     OK(chipfork_kernel_from_program(runtime, &program, &device));
     REFUSED(chipfork_submit(stream, device, &call, NULL), "chipfork_launch");
     REFUSED(chipfork_launch(stream, kernel, &launch, NULL), "chipfork_submit");
+    launch.blocks[0] = 4;
+    REFUSED(chipfork_launch(stream, device, &launch, NULL), "unused dimensions");
 }
 
 int main(void) {
