@@ -6,7 +6,7 @@ use std::time::Duration;
 use chipfork_worker::protocol::{Lane, Op};
 use serde::de::DeserializeOwned;
 
-use crate::engine::{Attachment, Core, Job, Terms};
+use crate::engine::{Attachment, Core, Job};
 use crate::kernel::{Packet, StateClaim};
 use crate::param::Arguments;
 use crate::{Arg, DynamicKernel, Error, Kernel, Result, State, Task};
@@ -112,6 +112,6 @@ impl Stream {
 
     #[inline]
     pub(crate) fn push<R: DeserializeOwned>(&self, job: Job<'_>) -> Result<Task<R>> {
-        self.core.submit(job, Terms { deadline: self.deadline, ..Terms::default() }).map(Task::new)
+        self.core.submit(&job, self.deadline).map(Task::new)
     }
 }

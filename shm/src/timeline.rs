@@ -65,7 +65,7 @@ impl Timeline {
 
     /// Finishes message `number` and wakes its waiters. A reply over [`INLINE_BYTES`] leaves only
     /// its length here. Returns whether the watcher must be told.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&self, number: u64, status: u8, reply: &[u8]) -> bool {
         let cell = self.cell(number);
         if reply.len() <= INLINE_BYTES {

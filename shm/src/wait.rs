@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use crate::Doorbell;
 
 const SPIN: Duration = Duration::from_micros(2);
+const LAG: Duration = Duration::from_micros(1);
 const POLLS_PER_CLOCK_READ: u32 = 16;
 /// Yielding lets a peer on the same core run at once, without the cost of a sleep and a wake-up.
 const YIELD: Duration = Duration::from_micros(60);
@@ -34,12 +35,20 @@ pub fn wait_until(
     deadline: Option<Instant>,
     mut ready: impl FnMut() -> bool,
 ) -> bool {
-    if ready()
-        || (has_spare_core() && !IS_CROWDED.get() && spin(&mut ready))
+    ready()
+        || (may_spin() && spin(&mut ready))
         || yield_for_a_while(deadline, &mut ready)
-    {
-        return true;
-    }
+        || sleep_until(bell, target, deadline, ready)
+}
+
+/// As [`wait_until`], without spinning or yielding first.
+#[inline(never)]
+pub fn sleep_until(
+    bell: &Doorbell,
+    target: u64,
+    deadline: Option<Instant>,
+    mut ready: impl FnMut() -> bool,
+) -> bool {
     loop {
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         if timeout == Some(Duration::ZERO) {
@@ -50,6 +59,20 @@ pub fn wait_until(
             return true;
         }
     }
+}
+
+/// Spins for a moment without looking at shared memory. A reader that has caught up with a busy
+/// writer would otherwise take each cache line from it as it is being written.
+pub fn fall_behind() {
+    let began = Instant::now();
+    while may_spin() && began.elapsed() < LAG {
+        std::hint::spin_loop();
+    }
+}
+
+#[inline]
+fn may_spin() -> bool {
+    has_spare_core() && !IS_CROWDED.get()
 }
 
 /// With one core, by affinity or quota, a spinner only delays the process that it waits for.
@@ -77,6 +100,7 @@ fn spin(ready: &mut impl FnMut() -> bool) -> bool {
     }
 }
 
+#[inline(never)]
 fn yield_for_a_while(deadline: Option<Instant>, ready: &mut impl FnMut() -> bool) -> bool {
     let mut now = Instant::now();
     if YIELD_BAN.get().is_some_and(|(end, _)| now < end) {

@@ -55,23 +55,16 @@ pub struct Context<'a> {
     task: &'a Running<'a>,
     queue: &'a dyn Queue,
     offers: RefCell<Vec<Offer>>,
-    loans: &'a [Cell<Loan>],
     state: Cell<Option<&'a mut dyn Any>>,
 }
 
 impl<'a> Context<'a> {
     #[inline]
-    pub(crate) fn new(
-        task: &'a Running<'a>,
-        queue: &'a dyn Queue,
-        loans: &'a [Cell<Loan>],
-        state: &'a mut dyn Any,
-    ) -> Self {
+    pub(crate) fn new(task: &'a Running<'a>, queue: &'a dyn Queue, state: &'a mut dyn Any) -> Self {
         Self {
             task,
             queue,
             offers: RefCell::default(),
-            loans,
             state: Cell::new(task.command.state.map(|_| state)),
         }
     }
@@ -138,7 +131,7 @@ impl<'a> Context<'a> {
     /// # Errors
     /// `TYPE_MISMATCH` if it was submitted as another type, `ACCESS_DENIED` if as write-only, and
     /// `ALIASED_WRITE` if this call has taken it for writing.
-    #[inline]
+    #[inline(always)]
     pub fn read<T: Pod>(&self, position: usize) -> Result<&[T]> {
         self.slice(self.unbound(position)?).map_err(|error| at_argument(error, position))
     }
@@ -303,15 +296,12 @@ impl<'a> Context<'a> {
         if arg.element() != wanted {
             return Err(mismatch(wanted, arg.element()));
         }
-        if !matches!(
-            (self.loans[position].get(), loan),
-            (Loan::None, _) | (Loan::Shared, Loan::Shared)
-        ) {
+        if !matches!((arg.loan.get(), loan), (Loan::None, _) | (Loan::Shared, Loan::Shared)) {
             return Err(Error::new(Code::AliasedWrite, "it is taken twice, and once for writing"));
         }
         let span = arg.readable();
         let start = span.host_pointer()?;
-        self.loans[position].set(loan);
+        arg.loan.set(loan);
         Ok(std::ptr::slice_from_raw_parts_mut(start.cast(), span.len as usize / size_of::<T>()))
     }
 }

@@ -88,6 +88,17 @@ impl ElementType {
         1 << (self.0 >> ALIGNMENT_SHIFT)
     }
 
+    /// Whether `len` bytes from address `start` are whole, aligned elements.
+    #[inline(always)]
+    pub(crate) fn tiles(self, start: u64, len: u64) -> bool {
+        let mask = self.alignment() - 1;
+        if self.0 & RECORD == 0 {
+            (start | len) & mask == 0
+        } else {
+            start & mask == 0 && len.is_multiple_of(self.size())
+        }
+    }
+
     #[doc(hidden)]
     #[inline]
     pub fn to_bits(self) -> u16 {

@@ -1,6 +1,6 @@
 //! The loop behind one stream: take a task, wait for its turn, validate it, run it, say so.
 
-use chipfork_shm::{Completion, INLINE_BYTES, wait_until};
+use chipfork_shm::{Completion, INLINE_BYTES, fall_behind, wait_until};
 
 use crate::backend::Span;
 use crate::barrier::Barriers;
@@ -9,7 +9,7 @@ use crate::in_flight::InFlight;
 use crate::ops::Operations;
 use crate::post::Post;
 use crate::process::Worker;
-use crate::protocol::{Command, Lane, Moment, Op, Status, StreamPlane, Stretch};
+use crate::protocol::{Command, Lane, Moment, Op, SHORT_WORDS, Status, StreamPlane, Stretch};
 use crate::replay::Replayer;
 use crate::validate::{Checked, Validator};
 use crate::{Code, Error, Result, codec};
@@ -99,21 +99,25 @@ impl<'a> Executor<'a> {
     /// Runs the stream's tasks until the runtime closes.
     pub(crate) fn run(mut self) {
         let (plane, stream) = (&self.worker.plane, self.stream);
-        let mut words = Vec::new();
+        let (mut short, mut words, mut is_in_flood) = ([0; SHORT_WORDS], Vec::new(), false);
         for number in stream.first_task().. {
-            while stream.ring.occupant(number) != number
-                && self.in_flight.land_one(&mut self.operations)
-            {}
-            wait_until(stream.ring_bell(), number, None, || {
-                stream.ring.occupant(number) == number || plane.is_closing()
-            });
-            let Some(body) = stream.ring.body(number).filter(|_| !plane.is_closing()) else {
-                return;
-            };
+            let slot = stream.ring.slot(number);
+            if !slot.is_published() {
+                while self.in_flight.land_one(&mut self.operations) && !slot.is_published() {}
+                if is_in_flood {
+                    fall_behind();
+                }
+                wait_until(stream.ring_bell(), number, None, || {
+                    slot.is_published() || plane.is_closing()
+                });
+            }
+            let Some(body) = slot.body().filter(|_| !plane.is_closing()) else { return };
             self.reply.clear();
-            let fetched = Command::fetch(body, &self.worker.arena, &mut words);
-            let outcome = match &fetched.and_then(|()| Command::decode(&words)) {
-                Ok(command) => self.execute(number, command),
+            let outcome = match &Command::take(body, &self.worker.arena, &mut short, &mut words) {
+                Ok(command) => {
+                    is_in_flood = command.is_in_flood;
+                    self.execute(number, command)
+                }
                 Err(error) => Err(error.clone()),
             };
             match outcome {
@@ -226,7 +230,7 @@ impl<'a> Executor<'a> {
         status
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, number: u64, status: Status) {
         self.in_flight.land_all(&mut self.operations);
         if self.reply.len() > INLINE_BYTES {
@@ -240,6 +244,7 @@ impl<'a> Executor<'a> {
         }
     }
 
+    #[inline(never)]
     fn send_long_reply(&self, number: u64) {
         let rest = self.stream.replies.write(&self.reply);
         self.reach(&KillPoint::MidReply);

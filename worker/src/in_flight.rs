@@ -83,19 +83,21 @@ impl<'a> InFlight<'a> {
     }
 
     /// Waits for the oldest task, and announces it. Returns whether there was one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn land_one(&mut self, operations: &mut Operations) -> bool {
-        let Some(number) = self.numbers.next() else { return false };
+        self.numbers.next().map(|number| self.land(number, operations)).is_some()
+    }
+
+    fn land(&self, number: u64, operations: &mut Operations) {
         self.or_die(operations.queue.await_fence());
         let stream = &self.worker.plane.streams[self.stream];
         Post { worker: self.worker, stream, number }.stamp(Moment::Ended);
         if stream.timeline.finish(number, Status::Done as u8, &[]) {
             self.worker.notifier.notify();
         }
-        true
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn land_all(&mut self, operations: &mut Operations) {
         while self.land_one(operations) {}
     }

@@ -66,9 +66,9 @@ pub fn check_entry(
     arg: &Arg,
     entry: &BufferEntry,
 ) -> Result<()> {
-    // By value, so that on the way without a breach both can stay in registers.
+    // By value, so that on the way without a breach the argument can stay in registers.
     first_breach(plane, endpoint, arg, entry)
-        .map_or(Ok(()), |breach| Err(refusal(breach, endpoint, *arg, *entry)))
+        .map_or(Ok(()), |breach| Err(refusal(breach, endpoint, *arg, entry)))
 }
 
 /// Whether the buffer's memory died with the worker that allocated it.
@@ -107,9 +107,7 @@ fn first_breach(
         return Some(Breach::Element);
     }
     // Every base is aligned for every element, but for an adopted one, whose address is known.
-    let (size, start) = (arg.element.size(), entry.address + arg.offset);
-    let excess = if size.is_power_of_two() { arg.len & (size - 1) } else { arg.len % size };
-    (start & (arg.element.alignment() - 1) != 0 || excess != 0).then_some(Breach::Alignment)
+    (!arg.element.tiles(entry.address + arg.offset, arg.len)).then_some(Breach::Alignment)
 }
 
 #[cold]
@@ -129,7 +127,7 @@ fn unknown(plane: &Plane, buffer: BufferId) -> Error {
 }
 
 #[cold]
-fn refusal(breach: Breach, endpoint: Endpoint, arg: Arg, entry: BufferEntry) -> Error {
+fn refusal(breach: Breach, endpoint: Endpoint, arg: Arg, entry: &BufferEntry) -> Error {
     let Arg { buffer, offset, len, element, .. } = arg;
     let (backing, owner) = (entry.backing, entry.owner);
     let subject = match entry.owning_chip() {
@@ -212,13 +210,24 @@ pub fn at_argument(error: Error, position: usize) -> Error {
 /// other ranks of a group.
 #[inline]
 pub fn check_aliasing(args: &[Arg], own: usize) -> Result<()> {
-    const FEW: usize = 8;
-    let shares_a_buffer =
-        |(index, arg): (usize, &Arg)| args[..index].iter().any(|other| other.buffer == arg.buffer);
-    if args.len() <= FEW && !args.iter().enumerate().any(shares_a_buffer) {
+    if !may_share_buffers(args, |arg| arg.buffer.generation) {
         return Ok(());
     }
     find_overlap(args).map_or(Ok(()), |(first, second)| Err(aliased(args, own, first, second)))
+}
+
+/// False only if all `args` have buffers of their own, which is quick to see for a few.
+#[inline(always)]
+pub(crate) fn may_share_buffers<T>(args: &[T], generation: impl Fn(&T) -> u64) -> bool {
+    const FEW: usize = 8;
+    let mut rest = args;
+    while let [first, later @ ..] = rest {
+        if later.len() >= FEW || later.iter().any(|arg| generation(arg) == generation(first)) {
+            return true;
+        }
+        rest = later;
+    }
+    false
 }
 
 /// Sweeps each buffer from left to right, remembering which range, and which written range,

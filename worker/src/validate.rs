@@ -1,10 +1,13 @@
 //! The gate before every dispatch. Operations get memory only as a [`Checked`], which only this
 //! file can make.
 
+use std::cell::Cell;
+
 use crate::backend::{Region, Span};
+use crate::context::Loan;
 use crate::process::Worker;
-use crate::protocol::{BufferEntry, Command};
-use crate::rules::{at_argument, check_aliasing, check_arg};
+use crate::protocol::{BufferEntry, Command, MAX_ARGS};
+use crate::rules::{at_argument, check_aliasing, check_arg, check_entry};
 use crate::{Access, Arg, Backing, BufferId, Code, ElementType, Endpoint, Error, Result};
 
 /// An argument that has passed every rule. Its memory stays in place until the task has finished,
@@ -15,13 +18,17 @@ pub(crate) struct Checked {
     element: ElementType,
     access: Access,
     on_peer: bool,
+    /// How a kernel has taken it.
+    pub(crate) loan: Cell<Loan>,
 }
 
 impl Checked {
+    #[inline]
     pub(crate) fn readable(&self) -> Span {
         self.span
     }
 
+    #[inline]
     pub(crate) fn writable(&self) -> Result<Span> {
         if self.access.writes() {
             return Ok(self.span);
@@ -29,38 +36,46 @@ impl Checked {
         Err(Error::new(Code::AccessDenied, "it is written, but was submitted for reading only"))
     }
 
+    #[inline]
     pub(crate) fn element(&self) -> ElementType {
         self.element
     }
 
+    #[inline]
     pub(crate) fn access(&self) -> Access {
         self.access
     }
 
     /// Whether it lies in another chip's memory.
+    #[inline]
     pub(crate) fn is_on_peer(&self) -> bool {
         self.on_peer
     }
 }
 
-/// The last import that a stream used for a slot.
-#[derive(Clone, Copy, Default)]
-struct Cached {
-    generation: u64,
-    revision: u64,
+/// A buffer as a stream last found it in the table, and its memory here.
+#[derive(Clone, Copy)]
+struct Known {
+    id: BufferId,
+    entry: BufferEntry,
     region: Region,
+    on_peer: bool,
 }
 
-/// One stream's validator. Its cache spares it the registry's lock, never a check.
+/// As many as a task can have arguments.
+const KNOWN_BUFFERS: usize = MAX_ARGS;
+
+/// One stream's validator. What it remembers spares it decoding an entry and the registry's lock,
+/// never a rule.
 #[derive(Default)]
 pub(crate) struct Validator {
     args: Vec<Arg>,
     checked: Vec<Checked>,
-    cache: Vec<Cached>,
+    known: Vec<Option<Known>>,
 }
 
 impl Validator {
-    #[inline]
+    #[inline(never)]
     pub(crate) fn validate(
         &mut self,
         worker: &Worker,
@@ -69,44 +84,48 @@ impl Validator {
         if let Some(incarnation) = command.state.filter(|&meant| meant != worker.info.incarnation) {
             return Err(crate::context::stale_state(worker.info.id, incarnation));
         }
-        self.args.clear();
         self.checked.clear();
-        for (position, arg) in command.args().enumerate() {
-            self.check(worker, &arg).map_err(|error| at_argument(error, position))?;
-            self.args.push(arg);
+        for arg in command.args() {
+            self.check(worker, arg).map_err(|error| at_argument(error, self.checked.len()))?;
         }
-        if command.rank.is_some() {
-            self.args.extend(command.foreign_args());
+        if command.may_alias() {
+            self.args.clear();
+            self.args.extend(command.args().chain(command.foreign_args()));
+            check_aliasing(&self.args, self.checked.len())?;
         }
-        check_aliasing(&self.args, self.checked.len())?;
         Ok(&self.checked)
     }
 
     #[inline(always)]
-    fn check(&mut self, worker: &Worker, arg: &Arg) -> Result<()> {
-        let entry = check_arg(&worker.plane, Endpoint::Worker(worker.info.id), arg)?;
-        let key = (arg.buffer.generation, entry.revision);
-        let region = match self.cache.get(arg.buffer.slot as usize) {
-            _ if entry.backing == Backing::ForkShm => Region::of_host(entry.address as usize),
-            Some(cached) if (cached.generation, cached.revision) == key => cached.region,
-            _ => self.import(worker, arg.buffer, entry)?,
+    fn check(&mut self, worker: &Worker, arg: Arg) -> Result<()> {
+        let (plane, id) = (&worker.plane, arg.buffer);
+        let known = match self.known.get(id.slot as usize % KNOWN_BUFFERS) {
+            Some(Some(it)) if it.id == id && plane.buffers.is_at(id, it.entry.revision) => it,
+            _ => learn(&mut self.known, worker, arg)?,
         };
+        check_entry(plane, Endpoint::Worker(worker.info.id), &arg, &known.entry)?;
         self.checked.push(Checked {
-            span: Span { region, offset: arg.offset, len: arg.len },
+            span: Span { region: known.region, offset: arg.offset, len: arg.len },
             element: arg.element,
             access: arg.access,
-            on_peer: entry.owning_chip().is_some_and(|owner| owner != worker.info.rank),
+            on_peer: known.on_peer,
+            loan: Cell::new(Loan::None),
         });
         Ok(())
     }
+}
 
-    #[cold]
-    fn import(&mut self, worker: &Worker, buffer: BufferId, entry: BufferEntry) -> Result<Region> {
-        let (slot, region) =
-            (buffer.slot as usize, worker.registry()?.import(worker, buffer, &entry)?);
-        self.cache.resize(self.cache.len().max(slot + 1), Cached::default());
-        self.cache[slot] =
-            Cached { generation: buffer.generation, revision: entry.revision, region };
-        Ok(region)
-    }
+/// Imports the buffer of `arg`, unless that breaks a rule.
+#[cold]
+fn learn<'a>(known: &'a mut Vec<Option<Known>>, worker: &Worker, arg: Arg) -> Result<&'a Known> {
+    let (id, entry) =
+        (arg.buffer, check_arg(&worker.plane, Endpoint::Worker(worker.info.id), &arg)?);
+    let region = match entry.backing {
+        Backing::ForkShm => Region::of_host(entry.address as usize),
+        _ => worker.registry()?.import(worker, id, &entry)?,
+    };
+    let on_peer = entry.owning_chip().is_some_and(|owner| owner != worker.info.rank);
+    let place = id.slot as usize % KNOWN_BUFFERS;
+    known.resize(known.len().max(place + 1), None);
+    Ok(known[place].insert(Known { id, entry, region, on_peer }))
 }

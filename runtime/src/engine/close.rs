@@ -70,7 +70,7 @@ impl Core {
                 connection.kill();
                 deadline = None;
             }
-            locked = locked.rest(None, deadline);
+            locked = locked.rest(None, deadline, true);
         }
         locked.unseen.take_first().map_or(Ok(()), Err)
     }
@@ -90,7 +90,7 @@ impl Locked<'_> {
             if last.is_none() || has_passed(deadline) {
                 return self;
             }
-            self = self.rest(last, after(LOOK_UP_EVERY).into_iter().chain(deadline).min());
+            self = self.rest(last, after(LOOK_UP_EVERY).into_iter().chain(deadline).min(), true);
         }
     }
 }

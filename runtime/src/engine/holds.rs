@@ -29,13 +29,14 @@ struct Held {
 pub(super) struct Holds(Vec<Held>);
 
 impl Holds {
-    /// Whether `arg` can be used now; false if it can after a transfer.
     #[inline]
-    pub(super) fn admit(&mut self, arg: &Arg) -> Result<bool> {
-        if self.0.is_empty() { Ok(true) } else { self.admit_beside_holds(arg) }
+    pub(super) fn any(&self) -> bool {
+        !self.0.is_empty()
     }
 
-    fn admit_beside_holds(&mut self, arg: &Arg) -> Result<bool> {
+    /// Whether `arg` can be used now; false if it can after a transfer.
+    #[inline(never)]
+    pub(super) fn admit(&mut self, arg: &Arg) -> Result<bool> {
         let (wanted, mut is_free) = (arg.bytes(), true);
         let overlapping = self
             .0

@@ -24,13 +24,14 @@ mod trace;
 mod tracker;
 mod workers;
 
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use chipfork_shm::{Arena, Doorbell, ForkGuard, wait_until};
+use chipfork_shm::{Arena, Doorbell, ForkGuard, sleep_until, wait_until};
 use chipfork_worker::protocol::{Plane, TaskId};
 use chipfork_worker::{Code, Error, Result};
 
@@ -64,6 +65,7 @@ pub(crate) struct Core {
 }
 
 /// The time `timeout` from now. One too far to count never comes.
+#[inline(never)]
 pub(crate) fn after(timeout: Duration) -> Option<Instant> {
     Instant::now().checked_add(timeout)
 }
@@ -76,6 +78,13 @@ pub(crate) fn has_passed(deadline: Option<Instant>) -> bool {
 #[cold]
 fn timed_out(what: impl std::fmt::Display) -> Error {
     Error::new(Code::DeadlineExceeded, format!("the timeout passed while waiting for {what}"))
+}
+
+#[cold]
+fn forked_copy() -> Error {
+    let why =
+        "the runtime belongs to the process that this one was forked from; start another here";
+    Error::new(Code::Closed, why)
 }
 
 impl Core {
@@ -105,13 +114,7 @@ impl Core {
     /// Refuses a forked copy of the application.
     #[inline]
     pub(crate) fn check_process(&self) -> Result<()> {
-        if self.guard.is_original() {
-            return Ok(());
-        }
-        Err(Error::new(
-            Code::Closed,
-            "the runtime belongs to the process that this one was forked from; start another here",
-        ))
+        if self.guard.is_original() { Ok(()) } else { Err(forked_copy()) }
     }
 
     #[inline]
@@ -126,7 +129,7 @@ impl Core {
         let mutex = self.scheduler.as_ref().expect("present until the drop");
         // None of the application's code runs under this lock, so it is as whole as it can be.
         let scheduler = mutex.lock().unwrap_or_else(PoisonError::into_inner);
-        Locked { scheduler, core: self, woken: Woken(Vec::new()) }
+        Locked { scheduler, core: self, woken: Woken(ManuallyDrop::new(None)) }
     }
 }
 
@@ -147,12 +150,13 @@ pub(crate) struct Locked<'a> {
     woken: Woken,
 }
 
-struct Woken(Vec<Waker>);
+/// Emptied by hand, so that a lock with nobody to wake costs one test.
+struct Woken(ManuallyDrop<Option<Vec<Waker>>>);
 
 impl Drop for Woken {
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.0.is_empty() {
+        if self.0.is_some() {
             self.wake();
         }
     }
@@ -162,22 +166,42 @@ impl Woken {
     /// A waker whose executor is gone may panic, and must not take the monitor or a bystander with it.
     #[cold]
     fn wake(&mut self) {
-        for waker in self.0.drain(..) {
+        for waker in self.0.take().into_iter().flatten() {
             let _ = std::panic::catch_unwind(|| waker.wake());
         }
     }
 }
 
 impl Locked<'_> {
-    /// As [`Self::rest`], unless the thread's interrupt check says to stop.
-    #[inline]
-    pub(crate) fn pause(self, task: Option<TaskId>, deadline: Option<Instant>) -> Result<Self> {
+    /// Unlocks until `task` has finished, something else has happened, `deadline` has come, or the
+    /// thread's interrupt check says to stop.
+    #[inline(always)]
+    pub(crate) fn pause(mut self, task: Option<TaskId>, deadline: Option<Instant>) -> Result<Self> {
+        if let Some(task) = task {
+            let queue = &mut self.queues[task.stream()];
+            queue.last_awaited = queue.submitted;
+        }
+        self.interruptibly(task, deadline, true)
+    }
+
+    /// As [`Self::pause`], for a thread that is in no hurry and leaves its core at once.
+    fn doze(self, task: TaskId, deadline: Option<Instant>) -> Result<Self> {
+        self.interruptibly(Some(task), deadline, false)
+    }
+
+    #[inline(always)]
+    fn interruptibly(
+        self,
+        task: Option<TaskId>,
+        deadline: Option<Instant>,
+        is_eager: bool,
+    ) -> Result<Self> {
         let (core, due) = (self.core, interrupt::due());
+        if due.is_none() && self.tracer.is_none() {
+            return Ok(self.rest(task, deadline, is_eager));
+        }
         let traced = self.trace_time().map(|since| (self.describe_wait(task), since));
-        let mut locked = self.rest(
-            task,
-            due.map_or(deadline, |due| Some(deadline.map_or(due, |deadline| deadline.min(due)))),
-        );
+        let mut locked = self.rest(task, due.into_iter().chain(deadline).min(), is_eager);
         if let Some((name, since)) = traced {
             locked.trace_own("wait", &name, since);
         }
@@ -189,8 +213,7 @@ impl Locked<'_> {
     }
 
     /// Unlocks until `task` has finished, something else has happened, or `deadline` has come.
-    #[inline]
-    fn rest(self, task: Option<TaskId>, deadline: Option<Instant>) -> Self {
+    fn rest(self, task: Option<TaskId>, deadline: Option<Instant>, is_eager: bool) -> Self {
         let core = self.core;
         let task = task.filter(|task| !self.queues[task.stream()].is_corrupt);
         let seen = core.disturbances.load(Ordering::Relaxed);
@@ -201,9 +224,12 @@ impl Locked<'_> {
             return core.relock();
         };
         let timeline = &core.plane.streams[task.stream()].timeline;
-        wait_until(timeline.bell(), task.number(), deadline, || {
-            timeline.reached(task.number()) || disturbed()
-        });
+        let is_over = || timeline.reached(task.number()) || disturbed();
+        if is_eager {
+            wait_until(timeline.bell(), task.number(), deadline, is_over);
+        } else {
+            sleep_until(timeline.bell(), task.number(), deadline, is_over);
+        }
         let mut locked = core.relock();
         locked.retire_through(task);
         locked
@@ -236,7 +262,7 @@ impl Locked<'_> {
             self.core.bell.ring(0);
             self.scheduler.wake_busy_streams();
         }
-        self.woken.0 = std::mem::take(&mut self.scheduler.wakers);
+        *self.woken.0 = Some(std::mem::take(&mut self.scheduler.wakers));
         self.scheduler.has_chores = false;
     }
 }

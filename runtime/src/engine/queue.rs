@@ -32,6 +32,12 @@ pub(super) struct GroupRecord {
     pub(super) first_failure: OnceLock<(usize, Failure)>,
 }
 
+impl GroupRecord {
+    pub(super) fn new(tasks: &[TaskId]) -> Self {
+        Self { tasks: tasks.into(), first_failure: OnceLock::new() }
+    }
+}
+
 /// What few tasks have.
 #[derive(Debug, Default)]
 pub(super) struct Extras {
@@ -82,6 +88,8 @@ impl Pending {
 pub(super) struct Queue {
     /// The number of the last task submitted.
     pub(super) submitted: u64,
+    /// What that was when somebody last waited for the stream.
+    pub(super) last_awaited: u64,
     /// One per ring slot, made on the first lap.
     records: Vec<Pending>,
     mask: u64,
@@ -117,10 +125,15 @@ impl Queue {
     #[inline]
     pub(super) fn push(&mut self) -> &mut Pending {
         if self.submitted <= self.mask {
-            self.records.reserve_exact(self.mask as usize + 1 - self.records.len());
-            self.records.push(Pending::default());
+            self.grow();
         }
         self.submitted += 1;
         self.record_mut(self.submitted)
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.records.reserve_exact(self.mask as usize + 1 - self.records.len());
+        self.records.push(Pending::default());
     }
 }

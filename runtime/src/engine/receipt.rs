@@ -67,6 +67,7 @@ impl Scheduler {
     }
 
     /// Even dropping a waker can run the application's code, so it too waits for the unlock.
+    #[cold]
     fn wake_later(&mut self, waker: Waker) {
         self.wakers.push(waker);
         self.has_chores = true;
@@ -83,18 +84,19 @@ impl Scheduler {
     }
 
     /// Frees a task's ticket, and returns what it held.
-    #[inline]
+    #[inline(always)]
     fn tear_up(&mut self, task: TaskId, ticket: Option<u32>) -> Option<Result<Reply, Failure>> {
         let ticket = ticket?;
         self.tickets.free.push(ticket);
-        let Ticket { outcome, waker } = std::mem::take(&mut self.tickets.tickets[ticket as usize]);
-        if let Some(waker) = waker {
+        if let Some(waker) = self.tickets.tickets[ticket as usize].waker.take() {
             self.wake_later(waker);
         }
-        if outcome.is_none() {
-            self.pending_mut(task).ticket = None;
+        let outcome = &mut self.tickets.tickets[ticket as usize].outcome;
+        if outcome.is_some() {
+            return outcome.take();
         }
-        outcome
+        self.pending_mut(task).ticket = None;
+        None
     }
 
     /// Has `waker` woken when the receipt's outcome arrives.

@@ -31,10 +31,14 @@ impl Scheduler {
     /// As `retire`, and notices a timeline that shows `task` as finished, but not an earlier one.
     #[inline]
     pub(super) fn retire_through(&mut self, task: TaskId) {
-        let reached = self.plane.streams[task.stream()].timeline.reached(task.number());
         self.retire(task.stream());
-        if reached && !self.is_retired(task) {
-            self.condemn(task.stream());
+        if !self.is_retired(task)
+            && self.plane.streams[task.stream()].timeline.reached(task.number())
+        {
+            self.retire(task.stream());
+            if !self.is_retired(task) {
+                self.condemn(task.stream());
+            }
         }
     }
 
@@ -166,7 +170,7 @@ impl Scheduler {
     }
 
     /// Lets go of all that the first task in a ring holds. It is settled, and has stopped.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self, task: TaskId) {
         let (stream, number) = (task.stream(), task.number());
         if self.tracer.is_some() {
@@ -179,6 +183,14 @@ impl Scheduler {
             self.has_chores = true;
         }
         let pending = queue.record_mut(number);
+        if pending.timer.is_some() || pending.extras.is_some() {
+            self.release_extras(task);
+        }
+    }
+
+    #[inline(never)]
+    fn release_extras(&mut self, task: TaskId) {
+        let pending = self.queues[task.stream()].record_mut(task.number());
         if let Some((time, _)) = pending.timer.take() {
             self.timers.remove(&(time, task));
         }

@@ -20,7 +20,7 @@ use super::kernels::Kernels;
 use super::queue::{Pending, Queue};
 use super::receipt::Tickets;
 use super::signals::{SignalLease, Signals};
-use super::submit::Scratch;
+use super::submit::Staged;
 use super::trace::{TraceFile, Tracer};
 use super::workers::WorkerState;
 use crate::Event;
@@ -74,7 +74,7 @@ pub(crate) struct Scheduler {
     /// Whether it also wakes when the supervisor has room for more orders.
     pub(super) monitor_awaits_room: bool,
     pub(super) subscribers: Vec<Sender<Event>>,
-    pub(super) scratch: Vec<Scratch>,
+    pub(super) staged: Box<[Staged]>,
     pub(super) log_level: Option<LevelFilter>,
     pub(super) kernels: Kernels,
     signals: Signals,
@@ -118,7 +118,7 @@ impl Scheduler {
             monitor_due: None,
             monitor_awaits_room: false,
             subscribers: Vec::new(),
-            scratch: Vec::new(),
+            staged: Box::default(),
             log_level: None,
             kernels: Kernels::default(),
             signals: Signals::default(),
@@ -131,11 +131,13 @@ impl Scheduler {
 
     #[inline]
     pub(crate) fn check_open(&mut self) -> Result<()> {
-        match (&self.ruin, self.phase) {
-            (_, Phase::Open) => Ok(()),
-            (Some(ruin), _) => Err(self.unseen.show(ruin)),
-            (None, _) => Err(Error::new(Code::Closed, "the runtime is closed")),
-        }
+        if self.phase == Phase::Open { Ok(()) } else { Err(self.why_closed()) }
+    }
+
+    #[cold]
+    fn why_closed(&mut self) -> Error {
+        let closed = || Error::new(Code::Closed, "the runtime is closed");
+        self.ruin.as_ref().map_or_else(closed, |ruin| self.unseen.show(ruin))
     }
 
     /// The way to the supervisor, while the runtime is open.

@@ -7,7 +7,7 @@ use chipfork_worker::{BufferId, Result, codec};
 use serde::de::DeserializeOwned;
 
 use super::scheduler::Phase;
-use super::{Core, Job, Memory, Scheduler, Terms};
+use super::{Core, Job, Memory, Scheduler};
 use crate::interrupt;
 
 impl Core {
@@ -27,7 +27,7 @@ impl Core {
         drop(locked);
         let job =
             Job { stream, op: Op::Service, payload: &codec::encode(request)?, ..Job::default() };
-        let receipt = self.submit(job, Terms::default())?;
+        let receipt = self.submit(&job, None)?;
         // The application must learn of all memory that the worker makes.
         codec::decode(&interrupt::suspended(|| receipt.wait())?)
     }

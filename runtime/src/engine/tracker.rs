@@ -54,11 +54,14 @@ impl Conflicts {
     }
 
     /// Keeps every producer once, and of the rest only the last on each stream but `own`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reduce(&mut self, own: Option<usize>) {
-        if self.waits.is_empty() {
-            return;
+        if !matches!(self.waits[..], [] | [Wait { for_data: true, .. }]) {
+            self.reduce_many(own);
         }
+    }
+
+    fn reduce_many(&mut self, own: Option<usize>) {
         self.waits.retain(|wait| wait.for_data || Some(wait.task.stream()) != own);
         if self.waits.len() > 1 {
             self.waits.sort_unstable_by_key(|wait| {
@@ -103,14 +106,35 @@ impl Tracker {
     }
 
     /// As `each`, once segments begin and end with `range`. An end of `u64::MAX` is the buffer's.
-    #[inline]
-    fn each_within(&mut self, range: &Range<u64>, visit: impl FnMut(&mut Segment)) {
+    #[inline(always)]
+    fn each_within(
+        &mut self,
+        range: &Range<u64>,
+        retired: &[u64],
+        mut visit: impl FnMut(&mut Segment),
+    ) {
+        if self.rest.is_empty() && *range == (0..u64::MAX) {
+            return visit(&mut self.first);
+        }
+        self.each_within_many(range, retired, visit);
+    }
+
+    #[inline(never)]
+    fn each_within_many(
+        &mut self,
+        range: &Range<u64>,
+        retired: &[u64],
+        visit: impl FnMut(&mut Segment),
+    ) {
         for cut in [range.start, range.end] {
             if cut != 0 && cut != u64::MAX {
                 self.split_at(cut);
             }
         }
         self.each(range, visit);
+        if self.debt > MIN_DEBT.max(2 * self.merged) {
+            self.merge(retired);
+        }
     }
 
     fn split_at(&mut self, cut: u64) {
@@ -122,7 +146,7 @@ impl Tracker {
     }
 
     /// Adds what a use of `range` must follow. Each stream has `retired` so many tasks.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(
         &mut self,
         range: &Range<u64>,
@@ -130,24 +154,28 @@ impl Tracker {
         retired: &[u64],
         found: &mut Conflicts,
     ) {
-        self.each(range, |segment| {
-            if access.reads() {
-                if found.invalid.is_none() && segment.invalid.is_some() {
-                    found.invalid.clone_from(&segment.invalid);
+        self.each(
+            range,
+            #[inline(always)]
+            |segment| {
+                if access.reads() {
+                    if found.invalid.is_none() && segment.invalid.is_some() {
+                        found.invalid.clone_from(&segment.invalid);
+                    }
+                    if let Some(producer) =
+                        segment.producer.filter(|task| task.number() > retired[task.stream()])
+                    {
+                        found.add(producer, true);
+                    }
                 }
-                if let Some(producer) =
-                    segment.producer.filter(|task| task.number() > retired[task.stream()])
-                {
-                    found.add(producer, true);
+                for used in &segment.uses {
+                    let number = if access.writes() { used.last } else { used.last_write };
+                    if number > retired[used.stream] {
+                        found.add(TaskId::new(used.stream, number), false);
+                    }
                 }
-            }
-            for used in &segment.uses {
-                let number = if access.writes() { used.last } else { used.last_write };
-                if number > retired[used.stream] {
-                    found.add(TaskId::new(used.stream, number), false);
-                }
-            }
-        });
+            },
+        );
     }
 
     #[inline]
@@ -159,7 +187,7 @@ impl Tracker {
         retired: &[u64],
     ) {
         let (stream, last) = (task.stream(), task.number());
-        self.each_within(range, |segment| {
+        self.each_within(range, retired, |segment| {
             let last_write = if access.writes() { last } else { 0 };
             match segment.uses.iter_mut().find(|used| used.stream == stream) {
                 Some(used) => {
@@ -171,14 +199,6 @@ impl Tracker {
                 (segment.producer, segment.invalid) = (Some(task), None);
             }
         });
-        self.merge_if_due(retired);
-    }
-
-    #[inline]
-    fn merge_if_due(&mut self, retired: &[u64]) {
-        if self.debt > MIN_DEBT.max(2 * self.merged) {
-            self.merge(retired);
-        }
     }
 
     /// Marks what `task` should have produced, where no later task has written since.
@@ -192,8 +212,9 @@ impl Tracker {
 
     /// Later readers take `range` as it is, whatever becomes of earlier tasks.
     pub(super) fn validate(&mut self, range: &Range<u64>, retired: &[u64]) {
-        self.each_within(range, |segment| (segment.producer, segment.invalid) = (None, None));
-        self.merge_if_due(retired);
+        self.each_within(range, retired, |segment| {
+            (segment.producer, segment.invalid) = (None, None)
+        });
     }
 
     /// Forgets retired tasks, and joins neighbours that are then alike.

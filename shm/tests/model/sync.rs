@@ -116,3 +116,8 @@ pub fn futex_wait(word: &AtomicU32, expected: u32, _timeout: Option<Duration>) {
 pub fn futex_wake_all(word: &AtomicU32) {
     word.sleepers.take().iter().for_each(Thread::unpark);
 }
+
+/// Hints mean nothing to the model.
+pub fn prefetch<T>(_: &T) {}
+
+pub fn prefetch_to_write<T>(_: &T) {}

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 
 use crate::backend::Queue;
-use crate::context::{Context, KernelFn, Loan};
+use crate::context::{Context, KernelFn};
 use crate::executor::Running;
 use crate::fault::Site;
 use crate::process::Worker;
@@ -17,7 +17,6 @@ use crate::{Code, Error, Result, codec, image};
 /// A worker's kernels, loaded on first use, and the state that they share.
 pub(super) struct Kernels {
     loaded: Vec<Option<Loaded>>,
-    loans: Vec<Cell<Loan>>,
     state: Box<dyn Any>,
 }
 
@@ -28,7 +27,7 @@ enum Loaded {
 
 impl Kernels {
     pub(super) fn new(state: Box<dyn Any>) -> Self {
-        Self { loaded: Vec::new(), loans: Vec::new(), state }
+        Self { loaded: Vec::new(), state }
     }
 
     #[inline]
@@ -48,9 +47,7 @@ impl Kernels {
             Loaded::Made(kernel) => kernel,
             Loaded::Inherited(index) => &task.worker.inherited[*index],
         };
-        self.loans.clear();
-        self.loans.extend(task.args.iter().map(|_| Cell::new(Loan::None)));
-        let context = Context::new(task, queue, &self.loans, &mut *self.state);
+        let context = Context::new(task, queue, &mut *self.state);
         let result =
             catch_panic(|| kernel(&context, reply)).and_then(|()| codec::check_size(reply.len()));
         let offers = context.into_offers();

@@ -12,12 +12,15 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::rules::may_share_buffers;
 use crate::{Access, Arg, BufferId, ElementType, Error, Result};
 
 /// The size of a ring slot.
 pub const SLOT_WORDS: usize = 64;
 /// The words of a slot that a command can use.
 pub const BODY_WORDS: usize = SLOT_WORDS - 1;
+/// Those of them that lie in its first two cache lines.
+pub const SHORT_WORDS: usize = 15;
 /// The most buffer arguments of one task, bound ones included.
 pub const MAX_ARGS: usize = 4096;
 /// The most bytes that fit in a slot beside one argument and a spill offset.
@@ -26,6 +29,7 @@ pub const INJECT_LIMIT: usize = (BODY_WORDS - 2 - ARG_WORDS - 1) * 8;
 const ARG_WORDS: usize = 4;
 const HAS_STATE: u64 = 1 << 8;
 const IN_GROUP: u64 = 1 << 9;
+const IN_FLOOD: u64 = 1 << 10;
 const STREAM_BITS: u32 = 11;
 
 /// What a task does.
@@ -179,39 +183,73 @@ pub struct Draft<'a> {
 }
 
 impl Draft<'_> {
-    /// Appends the command to `words`.
+    /// The length of its encoding.
     #[inline(always)]
+    pub fn words(&self) -> usize {
+        let state = self.state.map_or(0, |_| 1 + self.bound.len());
+        let ranks = self.ranks.map_or(0, |it| 1 + it.tasks.len() + it.foreign.len() * ARG_WORDS);
+        let own = self.args.len() * ARG_WORDS + self.payload.len().div_ceil(8) + self.waits.len();
+        2 + state + ranks + own
+    }
+
+    /// Appends the command to `words`.
     pub fn encode(&self, words: &mut Vec<u64>) {
-        let flags = self.state.map_or(0, |_| HAS_STATE) | self.ranks.map_or(0, |_| IN_GROUP);
-        words.push(
-            self.op as u64 | flags | (self.args.len() as u64) << 16 | u64::from(self.operand) << 32,
+        self.emit(0, |more| words.extend_from_slice(more));
+    }
+
+    /// Writes the command to a slot's `body`, which has room for it.
+    #[inline(always)]
+    pub fn write(&self, mut body: &[AtomicU64], is_in_flood: bool) {
+        self.emit(
+            if is_in_flood { IN_FLOOD } else { 0 },
+            #[inline(always)]
+            |more| {
+                let place;
+                (place, body) = body.split_at(more.len());
+                place
+                    .iter()
+                    .zip(more)
+                    .for_each(|(word, value)| word.store(*value, Ordering::Relaxed));
+            },
         );
-        words.push(self.waits.len() as u64 | (self.payload.len() as u64) << 32);
+    }
+
+    #[inline(always)]
+    fn emit(&self, flags: u64, mut put: impl FnMut(&[u64])) {
+        let flags =
+            flags | self.state.map_or(0, |_| HAS_STATE) | self.ranks.map_or(0, |_| IN_GROUP);
+        put(&[
+            self.op as u64 | flags | (self.args.len() as u64) << 16 | u64::from(self.operand) << 32,
+            self.waits.len() as u64 | (self.payload.len() as u64) << 32,
+        ]);
         if let Some(incarnation) = self.state {
-            words.push(u64::from(incarnation) | (self.bound.len() as u64) << 32);
+            put(&[u64::from(incarnation) | (self.bound.len() as u64) << 32]);
         }
-        if let Some(ranks) = self.ranks {
-            words.push(
-                ranks.rank as u64
-                    | (ranks.tasks.len() as u64) << 16
-                    | (ranks.foreign.len() as u64) << 32,
-            );
+        if let Some(Ranks { rank, tasks, foreign }) = self.ranks {
+            put(&[rank as u64 | (tasks.len() as u64) << 16 | (foreign.len() as u64) << 32]);
         }
-        self.args.iter().for_each(|arg| words.extend_from_slice(&encode_arg(arg)));
-        if !self.payload.is_empty() {
-            let start = words.len();
-            words.resize(start + self.payload.len().div_ceil(8), 0);
-            bytemuck::cast_slice_mut(&mut words[start..])[..self.payload.len()]
-                .copy_from_slice(self.payload);
+        for arg in self.args {
+            put(&encode_arg(arg));
+        }
+        let (whole, rest) = self.payload.as_chunks();
+        for bytes in whole {
+            put(&[u64::from_ne_bytes(*bytes)]);
+        }
+        if !rest.is_empty() {
+            put(&[u64::from_ne_bytes(std::array::from_fn(|at| {
+                rest.get(at).copied().unwrap_or(0)
+            }))]);
         }
         if self.state.is_some() {
-            words.extend_from_slice(self.bound);
+            put(self.bound);
         }
         if let Some(ranks) = self.ranks {
-            words.extend(ranks.tasks.iter().map(|task| task.0));
-            words.extend(ranks.foreign.iter().flat_map(encode_arg));
+            ranks.tasks.iter().for_each(|task| put(&[task.0]));
+            ranks.foreign.iter().for_each(|arg| put(&encode_arg(arg)));
         }
-        words.extend(self.waits.iter().map(|wait| wait.task.0 << 1 | u64::from(wait.for_data)));
+        for wait in self.waits {
+            put(&[wait.task.0 << 1 | u64::from(wait.for_data)]);
+        }
     }
 }
 
@@ -233,8 +271,11 @@ fn decode_arg(&[packed, generation, offset, len]: &[u64; ARG_WORDS]) -> Arg {
         slot: (packed >> 18) as u32 & 0x3f_ffff,
         generation,
     };
-    let access =
-        [Access::Read, Access::Write, Access::ReadWrite][(packed as usize >> 16 & 3).min(2)];
+    let access = match packed >> 16 & 3 {
+        0 => Access::Read,
+        1 => Access::Write,
+        _ => Access::ReadWrite,
+    };
     Arg::new(buffer, offset, len, ElementType::from_bits(packed as u16), access)
 }
 
@@ -248,7 +289,7 @@ struct Shape {
 }
 
 impl Shape {
-    #[inline]
+    #[inline(always)]
     fn of(first: [u64; 4]) -> Self {
         let state = (first[0] & HAS_STATE != 0).then_some(first[2]);
         let group_at = 2 + usize::from(state.is_some());
@@ -285,6 +326,8 @@ pub struct Command<'a> {
     pub bound: &'a [u64],
     /// Its rank, if it is part of a group task.
     pub rank: Option<usize>,
+    /// Whether it is one of many that were submitted without waiting for any.
+    pub is_in_flood: bool,
     args: &'a [[u64; ARG_WORDS]],
     pub(crate) tasks: &'a [u64],
     foreign: &'a [[u64; ARG_WORDS]],
@@ -292,8 +335,25 @@ pub struct Command<'a> {
 }
 
 impl<'a> Command<'a> {
+    /// Copies and decodes the command in a slot's `body`: to `short` if it is plain and fits in two
+    /// cache lines, as most do, and else to `long`.
+    #[inline(always)]
+    pub fn take(
+        body: &[AtomicU64],
+        arena: &[AtomicU64],
+        short: &'a mut [u64; SHORT_WORDS],
+        long: &'a mut Vec<u64>,
+    ) -> Result<Self> {
+        let lines = body.first_chunk::<SHORT_WORDS>().ok_or_else(|| Error::malformed("slot"))?;
+        short.iter_mut().zip(lines).for_each(|(copy, word)| *copy = word.load(Ordering::Relaxed));
+        let first = [short[0] & !(HAS_STATE | IN_GROUP), short[1], 0, 0];
+        match short.get(..Shape::of(first).words()) {
+            Some(words) if first[0] == short[0] => Self::cut(words, first),
+            _ => Self::fetch(body, arena, long).and_then(|()| Self::decode(long)),
+        }
+    }
+
     /// Copies the command in a slot's `body` to `words`, with whatever spilled into `arena`.
-    #[inline]
     pub fn fetch(body: &[AtomicU64], arena: &[AtomicU64], words: &mut Vec<u64>) -> Result<()> {
         let load = |word: &AtomicU64| word.load(Ordering::Relaxed);
         let body: &[AtomicU64; BODY_WORDS] =
@@ -325,6 +385,11 @@ impl<'a> Command<'a> {
     #[inline(always)]
     pub fn decode(words: &'a [u64]) -> Result<Self> {
         let first = std::array::from_fn(|index| words.get(index).copied().unwrap_or(0));
+        Self::cut(words, first)
+    }
+
+    #[inline(always)]
+    fn cut(words: &'a [u64], first: [u64; 4]) -> Result<Self> {
         let shape = Shape::of(first);
         let op = Op::ALL.get(usize::from(first[0] as u8));
         let Some(&(op, _)) = op.filter(|_| shape.words() == words.len()) else {
@@ -351,6 +416,7 @@ impl<'a> Command<'a> {
             state: shape.state.map(|state| state as u32),
             bound,
             rank,
+            is_in_flood: first[0] & IN_FLOOD != 0,
             args,
             tasks,
             foreign: foreign.as_chunks().0,
@@ -362,6 +428,12 @@ impl<'a> Command<'a> {
     #[inline]
     pub fn args(&self) -> impl ExactSizeIterator<Item = Arg> + use<'a> {
         self.args.iter().map(decode_arg)
+    }
+
+    /// Whether any two of them, or of other ranks', may name the same buffer.
+    #[inline]
+    pub fn may_alias(&self) -> bool {
+        !self.foreign.is_empty() || may_share_buffers(self.args, |[_, generation, ..]| *generation)
     }
 
     /// One of them, which must exist.

@@ -17,8 +17,8 @@ mod table;
 
 pub use claim::Claims;
 pub use command::{
-    BODY_WORDS, Command, Draft, INJECT_LIMIT, MAX_ARGS, Op, Ranks, SLOT_WORDS, Status, TaskId,
-    Wait, binding_key,
+    BODY_WORDS, Command, Draft, INJECT_LIMIT, MAX_ARGS, Op, Ranks, SHORT_WORDS, SLOT_WORDS, Status,
+    TaskId, Wait, binding_key,
 };
 pub use launch::LaunchPayload;
 pub use layout::{Lane, Layout};

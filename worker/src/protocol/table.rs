@@ -107,6 +107,15 @@ impl BufferTable {
         self.0.get(slot as usize).map_or(0, |words| words[0].load(Ordering::Relaxed))
     }
 
+    /// Whether the entry of `id` is there, and at this `revision`.
+    #[inline(always)]
+    pub fn is_at(&self, id: BufferId, revision: u64) -> bool {
+        self.0.get(id.slot as usize).is_some_and(|words| {
+            words[0].load(Ordering::Relaxed) == id.generation
+                && words[1].load(Ordering::Relaxed) == revision
+        })
+    }
+
     /// The entry of `id`, unless it has been freed.
     #[inline]
     pub fn get(&self, id: BufferId) -> Option<BufferEntry> {

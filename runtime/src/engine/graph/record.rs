@@ -8,7 +8,7 @@ use chipfork_worker::rules::{at_argument, check_aliasing};
 use chipfork_worker::{Arg, Endpoint, Error, Result};
 use smallvec::SmallVec;
 
-use crate::engine::submit::{Scratch, check_count};
+use crate::engine::submit::{Staged, check_count};
 use crate::engine::{Attachment, Job, Scheduler, Terms};
 
 /// One input of one graph.
@@ -24,7 +24,7 @@ pub(crate) type InputUse = (InputId, usize);
 /// One rank of a step.
 pub(super) struct RecordedJob {
     pub(super) stream: usize,
-    /// As in [`Scratch`].
+    /// Its `own` ones, bound ones included, then other ranks' on the same buffers.
     pub(super) args: Vec<Arg>,
     pub(super) own: usize,
     pub(super) bound_keys: Vec<u64>,
@@ -89,13 +89,13 @@ impl Scheduler {
         let Some(position) = self.own_recording().filter(|_| !is_own_work) else {
             return jobs.iter().try_for_each(|job| splices(job, 0).map(drop)).map(|()| false);
         };
-        self.check_open()?;
         check_recordable(jobs[0].op, terms, self.recordings[position].steps.len())?;
-        let mut scratch: Vec<_> = jobs.iter().map(|_| Scratch::default()).collect();
-        self.gather_args(jobs, terms, &mut scratch)?;
+        let mut staged: Vec<_> = jobs.iter().map(|_| Staged::default()).collect();
+        self.gather_args(jobs, terms, &mut staged)?;
         let id = self.recordings[position].id;
-        let kept = jobs.iter().zip(scratch).map(|(job, scratch)| {
-            self.keep(job, scratch, id).map_err(|error| self.refusal(job, error))
+        let kept = jobs.iter().zip(&staged).map(|(job, staged)| {
+            self.keep(job, staged.args.all(job, terms), id)
+                .map_err(|error| self.refusal(job, error))
         });
         let (op, operand, is_group) = (jobs[0].op, jobs[0].operand, terms.group);
         let step = RecordedStep { op, operand, is_group, jobs: kept.collect::<Result<_>>()? };
@@ -110,20 +110,24 @@ impl Scheduler {
         Ok(true)
     }
 
-    fn keep(&mut self, job: &Job<'_>, scratch: Scratch, recording: u64) -> Result<RecordedJob> {
-        let Scratch { args, own, .. } = scratch;
+    fn keep(
+        &mut self,
+        job: &Job<'_>,
+        (args, own): (&[Arg], usize),
+        recording: u64,
+    ) -> Result<RecordedJob> {
         check_count(own)?;
         if self.settings.check_on_submit {
             let endpoint = Endpoint::Worker(self.plane.worker_of(job.stream));
             for (position, arg) in args[..own].iter().enumerate() {
                 self.check(endpoint, arg).map_err(|error| at_argument(error, position))?;
             }
-            check_aliasing(&args, own)?;
+            check_aliasing(args, own)?;
         }
         let keys = &self.workers[self.plane.streams[job.stream].worker].bound_keys;
         Ok(RecordedJob {
             stream: job.stream,
-            args,
+            args: args.into(),
             own,
             bound_keys: keys[..own - job.args.len()].into(),
             payload: job.payload.into(),

@@ -103,7 +103,7 @@ macro_rules! buffer_kind {
         impl<T: Pod> Kind for $Kind<T> {
             type Item<'a> = $Item;
 
-            #[inline]
+            #[inline(always)]
             fn take<'a>(cursor: &mut Cursor<'a, '_>) -> Result<$Item> {
                 let ($context, $position) = (cursor.context, cursor.next_buffer());
                 $take
