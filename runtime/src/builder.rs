@@ -316,6 +316,8 @@ impl Builder {
         let (family, identity) = (random()?, random()?);
         let (plane, files) = Plane::create(self.layout, family, identity as u32 % 0xff_ffff)
             .map_err(|cause| Error::system("make the control plane", cause))?;
+        // Random too, so that another runtime's buffer is never taken for one of ours.
+        plane.set(Header::Generation, identity >> 33 << 32);
         plane.set(Header::Tracing, trace.is_some().into());
         engine::publish_level(&plane, LevelFilter::current());
         let (connection, arena) = supervisor::launch(start, &setup, &files, arena_bytes, deadline)
@@ -327,8 +329,6 @@ impl Builder {
             check_on_submit: self.check_on_submit,
             hand_over: self.restart.hand_over,
             stop_grace: self.stop_grace,
-            // Random too, so that another runtime's buffer is never taken for one of ours.
-            generation: identity >> 33 << 32,
         };
         let connection = Arc::new(connection);
         let runtime = Core::new(self.token, plane, arena, connection.clone(), settings, trace)

@@ -159,7 +159,7 @@ impl Graph {
     ///
     /// # Errors
     /// `INVALID_ARGUMENT` unless each input is set once. `STALE_HANDLE` if a buffer has been freed,
-    /// or a state has died or had its bindings changed; `BACKING_LOST` if a buffer died with its
+    /// or a state has died or been given another binding; `BACKING_LOST` if a buffer died with its
     /// worker; `BUFFER_BUSY` if a view is in the way.
     pub fn launch(&self, inputs: &[InputValue]) -> Result<GroupTask<()>> {
         let mut values = SmallVec::<[Option<&[u8]>; 8]>::from_elem(None, self.inputs);

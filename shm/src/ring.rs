@@ -54,12 +54,6 @@ impl Ring {
     pub fn occupant(&self, number: u64) -> u64 {
         self.slot(number).occupant.load(Ordering::Relaxed)
     }
-
-    /// The body of message `number`, once it is published.
-    #[inline]
-    pub fn body(&self, number: u64) -> Option<&[AtomicU64]> {
-        self.slot(number).body()
-    }
 }
 
 /// The place of one message. Most take two cache lines.

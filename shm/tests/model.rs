@@ -13,6 +13,7 @@ mod doorbell;
 #[allow(dead_code)]
 mod pipe;
 #[path = "../src/ring.rs"]
+#[allow(dead_code)]
 mod ring;
 #[path = "model/sync.rs"]
 mod sync;
@@ -94,8 +95,8 @@ impl Queue {
     }
 
     fn receive(&self, number: u64) {
-        wait(&self.bell, number, || self.ring.body(number).is_some());
-        let body = self.ring.body(number).expect("the message was overwritten");
+        wait(&self.bell, number, || self.ring.slot(number).body().is_some());
+        let body = self.ring.slot(number).body().expect("the message was overwritten");
         let words: Vec<_> = body.iter().map(|word| word.load(Relaxed)).collect();
         assert_eq!(words, body_of(number), "{STALE_BODY}");
     }
@@ -122,7 +123,11 @@ fn pass_messages(slots: usize, messages: u64) {
                 queue.receive(number);
                 finish(&timeline, number);
             }
-            assert_eq!(queue.ring.body(messages + 1).map(<[_]>::len), None, "a repeated message");
+            assert_eq!(
+                queue.ring.slot(messages + 1).body().map(<[_]>::len),
+                None,
+                "a repeated message"
+            );
         }
     });
     for number in 1..=messages + slots as u64 {
@@ -277,7 +282,7 @@ macro_rules! weakenings {
 }
 
 weakenings! {
-    a_relaxed_publish_tears_a_message: "ring.rs", "publish", "Ordering::Release"
+    a_relaxed_publish_tears_a_message: "ring.rs", "publish_with", "Ordering::Release"
         => messages_cross_a_ring_of_one_slot_intact, STALE_BODY;
     an_unfenced_read_tears_a_message: "ring.rs", "body", "Ordering::Acquire"
         => messages_cross_a_ring_of_one_slot_intact, STALE_BODY;

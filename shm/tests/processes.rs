@@ -103,8 +103,8 @@ impl Stream {
 
     fn serve(&self, wait: Wait) {
         for number in 1..=MESSAGES {
-            wait(&self.reader_bell[0], number, &mut || self.ring.body(number).is_some());
-            let body = self.ring.body(number).unwrap().iter();
+            wait(&self.reader_bell[0], number, &mut || self.ring.slot(number).body().is_some());
+            let body = self.ring.slot(number).body().unwrap().iter();
             let words: Vec<_> = body.map(|word| word.load(Ordering::Relaxed)).collect();
             let message = &words[..2 + words[0] as usize];
             let is_torn = checksum((number, &message[2..])) != message[1];

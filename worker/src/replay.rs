@@ -32,11 +32,15 @@ impl Replayer {
         let payload = ReplayPayload::decode(launch.command.payload)?;
         let list = launch.worker.arena.get(payload.start as usize..);
         let mut list = list.and_then(|rest| rest.get(..payload.len as usize)).ok_or_else(bad)?;
-        let mut words = std::mem::take(&mut self.words);
+        let (mut words, mut announced) = (std::mem::take(&mut self.words), None);
         while !list.is_empty() {
             launch.check_stop()?;
             let step = Step::fetch(&mut list, &mut words)?;
-            launch.stream.pass(launch.number, Mark::at_step(step.index));
+            // Even storing the same mark again would take its line from a peer that polls it.
+            if announced != Some(step.index) {
+                launch.stream.pass(launch.number, Mark::at_step(step.index));
+            }
+            announced = step.is_awaited.then_some(step.index.wrapping_add(1));
             self.take_step(launch, step, &words, &payload.inputs, work)?;
         }
         self.words = words;

@@ -3,7 +3,7 @@
 
 use smallvec::SmallVec;
 
-use crate::protocol::{BufferEntry, Plane};
+use crate::protocol::{BufferEntry, Header, Plane};
 use crate::{Arg, Backing, BufferId, Code, ElementType, Endpoint, Error, Grant, Result, WorkerId};
 
 /// Why an endpoint cannot reach a buffer.
@@ -112,7 +112,9 @@ fn first_breach(
 
 #[cold]
 fn unknown(plane: &Plane, buffer: BufferId) -> Error {
-    let error = if buffer.runtime == plane.runtime {
+    // Among thousands of nodes, two may well share the 24 bits of `runtime`.
+    let age = buffer.generation.wrapping_sub(plane.get(Header::Generation));
+    let error = if buffer.runtime == plane.runtime && age < 1 << 44 {
         Error::new(
             Code::StaleHandle,
             format!("{buffer} has been freed; keep its handle while it is needed"),

@@ -8,7 +8,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use chipfork_shm::Arena;
-use chipfork_worker::protocol::{Op, Plane, TaskId};
+use chipfork_worker::protocol::{Header, Op, Plane, TaskId};
 use chipfork_worker::{Code, Error, Result};
 use crossbeam::channel::Sender;
 use tracing::level_filters::LevelFilter;
@@ -32,8 +32,6 @@ pub(crate) struct Settings {
     pub(crate) check_on_submit: bool,
     pub(crate) hand_over: bool,
     pub(crate) stop_grace: Duration,
-    /// The generation before the first buffer's.
-    pub(crate) generation: u64,
 }
 
 /// Where the runtime is in its life.
@@ -96,7 +94,7 @@ impl Scheduler {
         settings: Settings,
         trace: Option<TraceFile>,
     ) -> Self {
-        let layout = plane.layout;
+        let (layout, generation) = (plane.layout, plane.get(Header::Generation));
         Self {
             tracer: trace.map(|file| Box::new(Tracer::new(file, &plane))),
             plane,
@@ -110,7 +108,7 @@ impl Scheduler {
             queues: (0..layout.streams()).map(|_| Queue::new(layout.ring_slots)).collect(),
             retired: vec![0; layout.streams()],
             workers: (0..layout.workers()).map(|_| WorkerState::default()).collect(),
-            buffers: Buffers::new(settings.generation),
+            buffers: Buffers::new(generation),
             tickets: Tickets::default(),
             unseen: Unseen::default(),
             failures: 0,

@@ -25,8 +25,8 @@ pub(super) struct WorkerState {
     pub(super) stale: Vec<(BufferId, Option<Arc<Memory>>)>,
     bound: Vec<Arg>,
     pub(super) bound_keys: Vec<u64>,
-    /// Counts binds and unbinds, which outdate a graph.
-    pub(super) binding_changes: u64,
+    /// Counts binds, each of which outdates a graph.
+    pub(super) binds: u64,
 }
 
 impl Scheduler {
@@ -122,7 +122,7 @@ impl Scheduler {
         self.unbind(worker, incarnation, name)?;
         self.workers[worker].bound.push(arg);
         self.workers[worker].bound_keys.push(key);
-        self.workers[worker].binding_changes += 1;
+        self.workers[worker].binds += 1;
         Ok(())
     }
 
@@ -135,7 +135,6 @@ impl Scheduler {
     }
 
     fn unbind_at(&mut self, worker: usize, position: usize) {
-        self.workers[worker].binding_changes += 1;
         self.workers[worker].bound_keys.swap_remove(position);
         let slot = self.workers[worker].bound.swap_remove(position).buffer.slot;
         self.buffers.at(slot).bindings -= 1;

@@ -84,7 +84,7 @@ impl StreamReader<'_> {
     }
 
     fn name(&self, number: u64) -> Option<String> {
-        let (op, operand) = Command::peek(self.stream.ring.body(number)?)?;
+        let (op, operand) = Command::peek(self.stream.ring.slot(number).body()?)?;
         Some(self.plane.task_name(op, operand))
     }
 
@@ -129,7 +129,7 @@ impl StreamReader<'_> {
     /// Nothing, if the task has ended. The parts of two commands could describe one of gigabytes.
     fn copy_of_slot(&self, number: u64) -> Option<Vec<AtomicU64>> {
         let copy = |word: &AtomicU64| AtomicU64::new(word.load(Ordering::Relaxed));
-        let body = self.stream.ring.body(number)?.iter().map(copy).collect();
+        let body = self.stream.ring.slot(number).body()?.iter().map(copy).collect();
         self.is_still_pending(number).then_some(body)
     }
 

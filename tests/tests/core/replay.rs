@@ -167,7 +167,7 @@ fn every_launch_notices_a_freed_buffer_a_lost_one_and_a_revoked_grant() -> Resul
 }
 
 #[test]
-fn a_graph_on_a_state_ends_with_that_state_or_its_bindings() -> Result<()> {
+fn a_graph_on_a_state_ends_with_that_state_or_a_new_binding() -> Result<()> {
     for check_on_submit in [true, false] {
         let hook = |_: &_, ()| Ok::<_, String>(0u32);
         let rt = Rig::start(builder(0, 1).check_on_submit(check_on_submit).init(hook, ()));

@@ -86,7 +86,7 @@ fn an_import_keeps_the_element_type_and_the_length() {
     let odd = export(&chip.vmm_window::<u8>(7, &[]).unwrap());
     assert_says(&failure(import::<u32>(chip, &odd), Code::TypeMismatch), &["7 bytes"]);
     let empty = export(&chip.vmm_window::<u32>(0, &[]).unwrap());
-    assert_eq!(import::<u32>(chip, &empty).unwrap().to_vec().unwrap(), []);
+    assert_eq!(import::<u32>(chip, &empty).unwrap().to_vec().unwrap(), [0u32; 0]);
 }
 
 /// Runs twice: here, and as the importer in a process whose standard input is the socket.

@@ -53,6 +53,8 @@ pub enum Header {
     ArenaDescriptor,
     /// Not 0 if workers must stamp their tasks for a trace.
     Tracing,
+    /// The generation before the first buffer's. It is random too.
+    Generation,
     /// How many buffer slots have ever been used. On a cache line that no worker polls.
     BufferSlots = 16,
 }
@@ -134,7 +136,9 @@ impl StreamPlane {
         let [task, reached] = self.arrival(number);
         // Release: both pair with `mark`, and publish what the rank wrote before.
         reached.store(mark.0, Ordering::Release);
-        task.store(number, Ordering::Release);
+        if task.load(Ordering::Relaxed) != number {
+            task.store(number, Ordering::Release);
+        }
     }
 
     /// As [`Self::pass`], and wakes those who wait.

@@ -146,6 +146,30 @@ pub fn busy_neighbour() -> Result<Vec<Row>> {
     latency("busy_neighbour", || fixture.round_trip(), against, || bare::round_trip(Waiting::Futex))
 }
 
+pub fn replay() -> Result<Vec<Row>> {
+    const TASKS: usize = 100;
+    /// So few fit in a ring, so the submitter never waits for room.
+    const BATCHES: usize = 8;
+    let fixture = Fixture::new(1)?;
+    let singly = || (0..TASKS).try_for_each(|_| fixture.submit(0, &fixture.outputs[0]).map(drop));
+    let recording = fixture.runtime.record()?;
+    singly()?;
+    let graph = recording.finish()?;
+    let per_task = |batch: &dyn Fn() -> Result<()>| {
+        let sample = |_| {
+            // Outside the time, so that the worker is awake.
+            batch()?;
+            let total = nanoseconds(|| (0..BATCHES).try_for_each(|_| batch()))?;
+            fixture.runtime.sync()?;
+            Ok(total / (BATCHES * TASKS) as f64)
+        };
+        Ok(median(&(0..100).map(sample).collect::<Result<Vec<_>>>()?))
+    };
+    let subject = || per_task(&|| Ok(graph.launch(&[]).map(drop)?));
+    let against = "the same tasks submitted singly";
+    Ok(vec![Row::in_turns("replay", "ns", subject, against, || per_task(&singly))?])
+}
+
 pub fn many_buffers() -> Result<Vec<Row>> {
     let crowd = |count: usize| -> Result<_> {
         let fixture = Fixture::new(1)?;

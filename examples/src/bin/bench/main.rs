@@ -24,6 +24,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("fan_out", dispatch::fan_out),
     ("wake", dispatch::wake),
     ("busy_neighbour", dispatch::busy_neighbour),
+    ("replay", dispatch::replay),
     ("many_buffers", dispatch::many_buffers),
     ("many_slices", dispatch::many_slices),
     ("copy", data::copy),

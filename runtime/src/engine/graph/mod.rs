@@ -55,9 +55,9 @@ impl Scheduler {
             match self.check_incarnation(worker, state.incarnation) {
                 Err(stale) if self.settings.check_on_submit => return Err(stale),
                 // The state may use all that is bound now, and no step would be ordered by that.
-                Ok(()) if state.bindings != self.workers[worker].binding_changes => {
-                    let why = "buffers have been bound to the state, or unbound, since the graph \
-                               was recorded; record it again";
+                Ok(()) if state.bindings != self.workers[worker].binds => {
+                    let why = "a buffer has been bound to the state since the graph was recorded; \
+                               record it again";
                     return Err(Error::new(Code::StaleHandle, why));
                 }
                 _ => {}

@@ -102,7 +102,7 @@ impl Scheduler {
         let recorded = &mut self.recordings[position];
         for job in jobs {
             let worker = self.plane.streams[job.stream].worker;
-            let bindings = self.workers[worker].binding_changes;
+            let bindings = self.workers[worker].binds;
             let state = job.state.map(|incarnation| StateUse { worker, incarnation, bindings });
             recorded.states.extend(state.filter(|state| !recorded.states.contains(state)));
         }
