@@ -1,5 +1,7 @@
 //! Moving and reducing data.
 
+mod in_ranks;
+
 use std::fs::File;
 use std::hint::black_box;
 use std::io::{Read, Write};
@@ -8,7 +10,8 @@ use std::path::Path;
 use chipfork::{Cpu, ReduceOp, Runtime};
 use chipfork_examples::copy::{self, DEFAULT_CHUNK, FileCopy};
 
-use crate::measure::{Result, Row, nanoseconds, per_step};
+use crate::measure::{Result, Row, each_step, nanoseconds, per_step};
+use in_ranks::{SIZES, TimedSums};
 
 const MIB: usize = 1 << 20;
 
@@ -76,28 +79,36 @@ pub fn chipcp() -> Result<Vec<Row>> {
     )?])
 }
 
-pub fn all_reduce() -> Result<Vec<Row>> {
-    let runtime = Runtime::builder().chips(Cpu, 2).start()?;
-    let group = runtime.group(0..2)?;
-    let row = |(name, bytes): (&str, usize)| {
-        let len = bytes / size_of::<f32>();
-        let windows = group.vmm_windows::<f32>(len)?;
-        let subject =
-            || per_step(|| Ok(group.all_reduce(&windows, ReduceOp::Sum)?.wait().map(drop)?));
-        let (mut one, mut other) = (vec![0f32; len], vec![0f32; len]);
-        let mut in_one_process = || {
+/// One turn of what two ranks compute, without the ranks.
+fn sums_in_one_process(bytes: usize) -> impl FnMut() -> Result<f64> {
+    let len = bytes / size_of::<f32>();
+    let (mut one, mut other) = (vec![0f32; len], vec![0f32; len]);
+    move || {
+        per_step(|| {
             for (one, other) in black_box(&mut one).iter_mut().zip(black_box(&mut other)) {
                 *one += *other;
                 *other = *one;
             }
             Ok(())
-        };
-        Row::in_turns(name, "ns", subject, "the same sums in one process", || {
-            per_step(&mut in_one_process)
         })
-    };
-    [("all_reduce_4KiB", 4096), ("all_reduce_1MiB", MIB), ("all_reduce_64MiB", 64 * MIB)]
-        .into_iter()
-        .map(row)
-        .collect()
+    }
+}
+
+pub fn all_reduce() -> Result<Vec<Row>> {
+    const ALONE: &str = "the same sums in one process";
+    let (runtime, mut rows) = (Runtime::builder().chips(Cpu, 2).start()?, Vec::new());
+    for (name, bytes, repeats) in SIZES {
+        let sums = TimedSums::new(&runtime, bytes, repeats)?;
+        rows.push(Row::in_turns(name, "ns", || sums.turn(), ALONE, sums_in_one_process(bytes))?);
+    }
+
+    // From submit to result, as an application sees a single one.
+    const BYTES: usize = 4 << 10;
+    let group = runtime.group(0..2)?;
+    let windows = group.vmm_windows::<f32>(BYTES / size_of::<f32>())?;
+    let step = || Ok(group.all_reduce(&windows, ReduceOp::Sum)?.wait().map(drop)?);
+    let baseline = sums_in_one_process(BYTES);
+    let row = Row::in_turns("all_reduce_4KiB_task", "ns", || per_step(step), ALONE, baseline)?;
+    rows.push(row.with_p99(&each_step(step)?));
+    Ok(rows)
 }
