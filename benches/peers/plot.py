@@ -33,6 +33,8 @@ class Bar:
 def quantity(value: float, unit: str) -> str:
     if unit == "ns" and value >= 1e3:
         value, unit = (value / 1e6, "ms") if value >= 1e6 else (value / 1e3, "µs")
+    elif value >= 1e6:
+        value, unit = value / 1e6, f"million {unit}"
     return f"{value:.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
 
 
@@ -46,7 +48,7 @@ def read_bars(path: Path) -> list[Bar]:
         if not 0 < ratio < math.inf:
             raise ValueError(f"{row['name']} has the ratio {ratio}")
         ours, theirs = (quantity(row[key], unit) for key in ("value", "baseline_value"))
-        detail = f"{ours}; {row['baseline']}: {theirs}"
+        detail = f"{ours}, against {theirs} for {row['baseline']}"
         bars.append(
             Bar(row["name"], detail, 1 / ratio if unit.endswith("/s") else ratio)
         )
@@ -92,14 +94,14 @@ def draw(panels: dict[str, list[Bar]], output: Path) -> None:
     mpl.rcParams.update({"font.size": 9, "svg.hashsalt": "chipfork"})
     rows = [len(bars) for bars in panels.values()]
     height = ROW_INCHES * sum(rows) + TITLE_INCHES * (len(rows) + 1)
-    figure = Figure(figsize=(9, height), layout="constrained")
+    figure = Figure(figsize=(10, height), layout="constrained")
     longest = max(
         abs(math.log2(bar.slowdown)) for bars in panels.values() for bar in bars
     )
     every_axes = figure.subplots(len(rows), height_ratios=rows)
     for axes, (title, bars) in zip(every_axes, panels.items(), strict=True):
         draw_panel(axes, title, bars, reach=1.5 * max(longest, 1))
-    note = "Bars: the median of the turns' ratios, on a log scale. Beside them: chipfork; baseline."
+    note = "Each bar is the median of the turns' ratios, on a logarithmic scale."
     figure.supxlabel(note, color=FAINT, size=8)
     output.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output, dpi=110, metadata={"Date": None, "Creator": None})
