@@ -24,7 +24,7 @@ pub enum Event {
         /// How it died.
         error: Error,
         /// Whether a replacement is on its way.
-        replaced: bool,
+        will_be_replaced: bool,
     },
     /// A replacement has run its init hook, and takes tasks.
     #[non_exhaustive]

@@ -99,7 +99,7 @@ impl Chip {
         let count = self.core.plane.layout.streams_per_chip;
         if index >= count {
             return Err(Error::invalid(format!(
-                "there is no stream {index}: a chip has {count}; raise `Builder::streams_per_chip`"
+                "there is no stream {index}: a chip has {count}; raise the option `streams_per_chip`"
             )));
         }
         Ok(Stream::new(self.core.clone(), self.number, Lane::User(index)))

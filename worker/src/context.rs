@@ -122,7 +122,7 @@ impl<'a> Context<'a> {
 
     /// The number of buffer arguments, without bound ones.
     #[inline]
-    pub fn buffer_count(&self) -> usize {
+    pub fn arg_count(&self) -> usize {
         self.task.args.len() - self.task.command.bound.len()
     }
 
@@ -257,14 +257,14 @@ impl<'a> Context<'a> {
 
     #[inline]
     fn unbound(&self, position: usize) -> Result<usize> {
-        let count = self.buffer_count();
+        let count = self.arg_count();
         if position < count { Ok(position) } else { Err(no_such_argument(position, count)) }
     }
 
     fn bound_position(&self, name: &str) -> Result<usize> {
         let key = binding_key(name);
         let index = self.task.command.bound.iter().position(|bound| *bound == key);
-        index.map(|index| self.buffer_count() + index).ok_or_else(|| {
+        index.map(|index| self.arg_count() + index).ok_or_else(|| {
             Error::invalid(format!("no buffer is bound as {name:?}; bind it to the state, and pass the state to the task"))
         })
     }

@@ -160,7 +160,7 @@ pub unsafe extern "C" fn chipfork_context_describe(
             size: size_of::<chipfork_context_info>(),
             rank: context.rank() as u32,
             group_size: context.group_size() as u32,
-            arg_count: context.buffer_count(),
+            arg_count: context.arg_count(),
         })
     };
     // SAFETY: the API's contract.

@@ -65,10 +65,17 @@ pub unsafe extern "C" fn chipfork_events_next(
 ) -> chipfork_status {
     let compute = || {
         let events = required(events, "events")?;
-        let (kind, worker, incarnation, pid, replaced, error) = loop {
+        let (kind, worker, incarnation, pid, will_be_replaced, error) = loop {
             match events.inner.next_timeout(duration(timeout_ns))? {
-                Event::Died { worker, incarnation, pid, error, replaced, .. } => {
-                    break (CHIPFORK_EVENT_DIED, worker, incarnation, pid, replaced, Some(error));
+                Event::Died { worker, incarnation, pid, error, will_be_replaced, .. } => {
+                    break (
+                        CHIPFORK_EVENT_DIED,
+                        worker,
+                        incarnation,
+                        pid,
+                        will_be_replaced,
+                        Some(error),
+                    );
                 }
                 Event::Replaced { worker, incarnation, pid, .. } => {
                     break (CHIPFORK_EVENT_REPLACED, worker, incarnation, pid, false, None);
@@ -84,7 +91,7 @@ pub unsafe extern "C" fn chipfork_events_next(
             worker: worker.into(),
             incarnation,
             pid,
-            will_be_replaced: replaced.into(),
+            will_be_replaced: will_be_replaced.into(),
             error: lent.as_deref().map_or(std::ptr::null(), std::ptr::from_ref),
         })
     };

@@ -92,7 +92,7 @@ impl Drop for Unset {
 }
 
 fn function<'a>(context: &'a Context<'_>) -> Result<(u64, &'a [u8])> {
-    let bytes = context.read::<u8>(context.buffer_count().saturating_sub(1))?;
+    let bytes = context.read::<u8>(context.arg_count().saturating_sub(1))?;
     let (serial, pickle) = bytes.split_first_chunk().ok_or_else(|| invalid("no function came"))?;
     Ok((u64::from_le_bytes(*serial), pickle))
 }

@@ -277,9 +277,13 @@ impl Events {
     fn next<'py>(&self, py: Python<'py>, timeout: f64) -> PyResult<Option<EventFields<'py>>> {
         let timeout = duration(Some(timeout))?;
         Ok(match blocking(py, || self.0.next_timeout(timeout))? {
-            Event::Died { worker, incarnation, pid, error, replaced, .. } => {
-                Some((place(worker), incarnation, pid, Some(exception(py, &error)?), replaced))
-            }
+            Event::Died { worker, incarnation, pid, error, will_be_replaced, .. } => Some((
+                place(worker),
+                incarnation,
+                pid,
+                Some(exception(py, &error)?),
+                will_be_replaced,
+            )),
             Event::Replaced { worker, incarnation, pid, .. } => {
                 Some((place(worker), incarnation, pid, None, false))
             }

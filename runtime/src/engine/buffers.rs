@@ -35,7 +35,7 @@ pub(crate) fn allocate_block(arena: &Arc<Arena>, len: u64) -> Result<Block> {
             "the FORK_SHM arena",
             len,
             full.largest,
-            "free buffers, or raise `Builder::arena_bytes`",
+            "free buffers, or raise the option `arena_bytes`",
         )
     })
 }

@@ -64,13 +64,19 @@ impl Scheduler {
                 self.unseen.record(&failure);
                 self.workers[death.worker].last_death = Some(failure);
             }
-            let (incarnation, replaced) =
+            let (incarnation, will_be_replaced) =
                 (self.plane.worker(death.worker).incarnation, death.final_because.is_none());
             self.clear_place(
                 death.worker,
-                if replaced { WorkerStatus::Starting } else { WorkerStatus::Gone },
+                if will_be_replaced { WorkerStatus::Starting } else { WorkerStatus::Gone },
             );
-            self.announce(&Event::Died { worker, incarnation, pid: death.pid, error, replaced });
+            self.announce(&Event::Died {
+                worker,
+                incarnation,
+                pid: death.pid,
+                error,
+                will_be_replaced,
+            });
         }
     }
 
@@ -95,7 +101,7 @@ impl Scheduler {
                     incarnation: row.incarnation,
                     pid: row.pid,
                     error,
-                    replaced: false,
+                    will_be_replaced: false,
                 });
             }
         }

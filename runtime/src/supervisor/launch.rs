@@ -93,7 +93,7 @@ pub(crate) fn launch(
     for _ in 0..TRIES {
         let (arena, arena_file) = Arena::create(arena_len).map_err(|cause| {
             Error::system(
-                format_args!("map an arena of {arena_len} bytes (`Builder::arena_bytes`)"),
+                format_args!("map an arena of {arena_len} bytes (the option `arena_bytes`)"),
                 cause,
             )
         })?;

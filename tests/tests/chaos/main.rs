@@ -122,9 +122,9 @@ impl Deaths {
     /// Each incarnation's death must be announced once, and in order.
     fn count(&mut self, events: &Events) {
         while let Ok(event) = events.next_timeout(Duration::ZERO) {
-            if let Event::Died { worker, incarnation, replaced, .. } = event {
+            if let Event::Died { worker, incarnation, will_be_replaced, .. } = event {
                 let deaths = self.0.entry(worker).or_default();
-                assert_eq!((incarnation, replaced), (*deaths, true), "{event:?}");
+                assert_eq!((incarnation, will_be_replaced), (*deaths, true), "{event:?}");
                 *deaths += 1;
             }
         }

@@ -132,7 +132,7 @@ fn a_panic_comes_back_with_its_message_and_the_worker_lives() -> chipfork::Resul
 fn a_dynamic_kernel_takes_any_number_of_buffers() -> chipfork::Result<()> {
     fn gather(context: &Context<'_>) -> chipfork::Result<Vec<u8>> {
         let total = &mut context.write::<u32>(0)?[0];
-        for position in 1..context.buffer_count() {
+        for position in 1..context.arg_count() {
             *total += sum(context.read(position)?);
         }
         Ok(context.parameters().iter().rev().copied().collect())

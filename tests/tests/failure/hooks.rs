@@ -39,7 +39,7 @@ fn failure_of_first_replacement(rig: &Rig) -> Error {
     let [_, death] = [(); 2].map(|()| next_death(&events));
     assert_eq!((death.error.code(), death.incarnation), (Code::StartFailed, 1));
     assert_eq!(death.error.facts().phase.as_deref(), Some("running its init hook"));
-    assert!(death.replaced && process::state(death.pid).is_none());
+    assert!(death.will_be_replaced && process::state(death.pid).is_none());
     assert_eq!(serving(rig, chip), 2);
     death.error
 }

@@ -162,7 +162,7 @@ fn survive(pattern: Pattern, target: Target, forever: bool) {
     assert!(tasks.iter().all(Task::is_finished), "{pattern:?} over {target:?}");
     assert_eq!(process::state(supervisor), None);
     for event in events {
-        assert!(!matches!(event, Event::Died { replaced: false, .. }), "{event:?}");
+        assert!(!matches!(event, Event::Died { will_be_replaced: false, .. }), "{event:?}");
     }
 }
 

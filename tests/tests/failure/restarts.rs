@@ -59,7 +59,7 @@ fn a_group_restart_reports_the_first_death_first_and_blames_it_for_the_others() 
 fn under_never_the_place_stays_empty_and_every_call_says_why() {
     let rig = rig_with(0, 2, |rig| rig.restart(RestartPolicy::never()));
     let chip = rig.chip(0).unwrap();
-    assert!(!kill(&rig, chip).replaced);
+    assert!(!kill(&rig, chip).will_be_replaced);
 
     assert_eq!(chip.status(), WorkerStatus::Gone);
     for result in [
@@ -91,16 +91,16 @@ fn any_host_passes_over_a_worker_that_is_gone() {
 fn each_worker_has_its_own_budget_and_is_given_up_past_it() {
     let rig = rig_with(2, 0, |rig| rig.restart(RestartPolicy::worker().budget(2, AGES)));
     let [first, second] = rig.hosts() else { unreachable!() };
-    assert_eq!([(); 3].map(|()| kill(&rig, first).replaced), [true, true, false]);
+    assert_eq!([(); 3].map(|()| kill(&rig, first).will_be_replaced), [true, true, false]);
     assert_says(&failure(first.pid(), Code::WorkerDied), &["budget of 2"]);
-    assert!(kill(&rig, second).replaced);
+    assert!(kill(&rig, second).will_be_replaced);
     assert_eq!(serving(&rig, second), 1);
 }
 
 #[test]
 fn a_group_shares_one_budget_and_is_given_up_whole() {
     let rig = rig_with(1, 2, |rig| rig.restart(RestartPolicy::group().budget(2, AGES)));
-    let replaced = [0, 1, 0].map(|index| kill(&rig, &rig.chips()[index]).replaced);
+    let replaced = [0, 1, 0].map(|index| kill(&rig, &rig.chips()[index]).will_be_replaced);
     assert_eq!(replaced, [true, true, false]);
     for chip in rig.chips() {
         assert_says(&failure(chip.pid(), Code::WorkerDied), &["budget of 2"]);
@@ -112,7 +112,7 @@ fn a_group_shares_one_budget_and_is_given_up_whole() {
 fn restarts_older_than_the_period_do_not_count() {
     let rig = rig_with(1, 0, |rig| rig.restart(RestartPolicy::worker().budget(1, BRIEF)));
     for _ in 0..3 {
-        assert!(kill(&rig, rig.host(0).unwrap()).replaced);
+        assert!(kill(&rig, rig.host(0).unwrap()).will_be_replaced);
         // The passing of the period is what is tested.
         std::thread::sleep(BRIEF);
     }
@@ -149,7 +149,7 @@ fn the_first_restart_has_no_back_off_and_a_long_one_holds_up_only_that_workers_t
     let [host, other] = rig.hosts() else { unreachable!() };
     kill(&rig, host);
     assert_eq!(serving(&rig, host), 1);
-    assert!(kill(&rig, host).replaced);
+    assert!(kill(&rig, host).will_be_replaced);
 
     let incarnation = rig.kernel(incarnation).unwrap();
     let waiting = host.submit(&incarnation, ()).unwrap();
@@ -175,7 +175,7 @@ fn every_subscriber_hears_of_an_idle_workers_death_and_then_of_its_replacement()
     for events in &subscribers {
         let death = next_death(events);
         assert_eq!((death.worker, death.incarnation, death.pid), (id, 0, old_pid));
-        assert!(death.replaced);
+        assert!(death.will_be_replaced);
         assert_eq!(death.error.code(), Code::WorkerDied);
         assert_eq!(death.error.facts().signal, Some(libc::SIGKILL));
         let event = events.next_timeout(PATIENCE).unwrap();

@@ -101,17 +101,17 @@ pub struct Death {
     pub incarnation: u32,
     pub pid: u32,
     pub error: Error,
-    pub replaced: bool,
+    pub will_be_replaced: bool,
 }
 
 /// The next death among `events`, past any replacements.
 #[track_caller]
 pub fn next_death(events: &Events) -> Death {
     loop {
-        if let Event::Died { worker, incarnation, pid, error, replaced, .. } =
+        if let Event::Died { worker, incarnation, pid, error, will_be_replaced, .. } =
             events.next_timeout(PATIENCE).unwrap()
         {
-            return Death { worker, incarnation, pid, error, replaced };
+            return Death { worker, incarnation, pid, error, will_be_replaced };
         }
     }
 }

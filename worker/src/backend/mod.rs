@@ -102,7 +102,7 @@ pub unsafe trait Device: Send + Sync {
 
 /// The error for a `feature` that a backend lacks.
 pub fn lacks(feature: &str) -> Error {
-    Error::unsupported(feature, format!("this chip has no {feature}; see `ChipInfo::capabilities`"))
+    Error::unsupported(feature, format!("this chip has no {feature}; see its `capabilities`"))
 }
 
 /// Memory that is freed or unmapped on drop. No queue is using it then.

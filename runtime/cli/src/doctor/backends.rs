@@ -68,7 +68,7 @@ fn try_cpu(name: &str) -> (Check, Vec<ChipInfo>) {
                 "only with an arena of {}; the default gave {by_default}",
                 size(SMALL_ARENA_BYTES)
             );
-            let fix = "set `Builder::arena_bytes`, or lift the limit that is in its way";
+            let fix = "set the option `arena_bytes`, or lift the limit that is in its way";
             (success(&chips).problem(Verdict::Warning, consequence, fix), chips)
         }
         Err(error) => {

@@ -90,7 +90,7 @@ fn address_space(memory: u64) -> Check {
         Resource::As,
         memory + ADDRESSES_BESIDE_THE_ARENA,
         &format!("every process maps the arena, by default {}", size(memory)),
-        "lift the limit with `ulimit -v unlimited`, or set `Builder::arena_bytes` well below it",
+        "lift the limit with `ulimit -v unlimited`, or set the option `arena_bytes` well below it",
     )
 }
 
@@ -107,7 +107,7 @@ fn memory_limit(memory: u64) -> Check {
     Check::ok(NAME, format!("limited to {} of {}", size(limit), size(memory))).problem(
         Verdict::Warning,
         "beyond it a process is killed, where an allocation should fail",
-        "set `Builder::arena_bytes` and `Builder::chip_memory` so that together they stay below \
+        "set the options `arena_bytes` and `chip_memory` so that together they stay below \
          it, or raise it (Docker: --memory)",
     )
 }
@@ -130,7 +130,7 @@ fn overcommit() -> Check {
         check.warn_if(
             mode == 2,
             "at the commit limit forks fail, and touching a new page of a buffer raises SIGBUS",
-            "`sysctl vm.overcommit_memory=0`, or keep `Builder::arena_bytes` below the limit",
+            "`sysctl vm.overcommit_memory=0`, or keep the option `arena_bytes` below the limit",
         )
     })
 }

@@ -55,7 +55,7 @@ impl<'a, 'task> Cursor<'a, 'task> {
     /// Refuses a dynamic submission that brought more than the kernel takes.
     #[inline]
     pub(super) fn finish(self) -> Result<()> {
-        match (self.context.buffer_count() - self.buffers, self.parameters.len()) {
+        match (self.context.arg_count() - self.buffers, self.parameters.len()) {
             (0, 0) => Ok(()),
             (buffers, bytes) => Err(Error::invalid(format!(
                 "{buffers} buffer arguments and {bytes} bytes of parameters are left over"
