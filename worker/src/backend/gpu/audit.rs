@@ -180,8 +180,7 @@ fn every_kernel_compiles() {
     let (compiler, files) = (subject.compiler(), setting("CHIPFORK_AUDIT_KERNELS"));
     assert!(!files.is_empty(), "no kernel was found");
     for file in files.lines() {
-        let root = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-        let source = std::fs::read_to_string(format!("{root}/{file}")).unwrap();
+        let source = std::fs::read_to_string(file).unwrap();
         for architecture in subject.architectures {
             let module = compiler.compile(&Program::source(&source, file), architecture);
             let module = module.unwrap_or_else(|error| {
