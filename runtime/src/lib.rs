@@ -24,36 +24,23 @@
 //! Whatever this documentation does not show is not public API, even where the compiler allows it.
 
 pub mod backend;
-mod builder;
-mod collective;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod engine;
-mod event;
-mod graph;
-mod group;
 pub mod inspect;
 mod interrupt;
 mod kernel;
-mod launch;
+mod lifecycle;
 mod memory;
-mod movement;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 mod procfs;
-mod restart;
-mod runtime;
-mod signal;
-mod state;
-mod stream;
 mod supervisor;
-mod task;
+mod tasks;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod threads;
-mod worker;
 
-pub use builder::Builder;
 pub use bytemuck::{self, Pod};
 pub use chipfork_worker::backend::{Capabilities, Cpu, Grid, Program};
 pub use chipfork_worker::context::{Context, KeptMapping, WorkerInfo};
@@ -61,20 +48,13 @@ pub use chipfork_worker::protocol::{ChipInfo, MemoryInfo, Offer, ReduceOp, Worke
 pub use chipfork_worker::{
     Access, Arg, Backing, BufferId, Code, ElementType, Error, Facts, Grant, Result, WorkerId,
 };
-pub use event::{Event, Events};
-pub use graph::{Graph, Input, InputValue, Recording};
-pub use group::Group;
 pub use half::{bf16, f16};
 pub use interrupt::set_interrupt_check;
 pub use kernel::{DeviceMut, DeviceRef, DynamicKernel, Kernel, Out, Value, param};
-pub use launch::{DeviceKernel, LaunchArg};
+pub use lifecycle::{Builder, Chip, Event, Events, RestartPolicy, Runtime, State, Worker};
 pub use memory::{Buffer, ReadView, Usage, Window, WindowHandle, WriteView};
-pub use movement::{FilePosition, Segment};
-pub use restart::RestartPolicy;
-pub use runtime::Runtime;
-pub use signal::Signal;
-pub use state::State;
-pub use stream::Stream;
 pub use supervisor::run_supervisor;
-pub use task::{GroupTask, Task};
-pub use worker::{Chip, Worker};
+pub use tasks::{
+    DeviceKernel, FilePosition, Graph, Group, GroupTask, Input, InputValue, LaunchArg, Recording,
+    Segment, Signal, Stream, Task,
+};

@@ -2,26 +2,21 @@
 //!
 //! All bookkeeping is one [`Scheduler`] behind one lock, which nobody holds while waiting. Tasks are
 //! *retired* lazily, by whichever thread needs to know; the `monitor` thread does so when none asks.
+//!
+//! A task goes out through `submit`, waits in its stream's `queue`, and comes back through `outcome`.
 
-mod buffers;
-mod close;
-mod deadlines;
-mod deaths;
-mod failure;
 mod graph;
-mod holds;
 mod kernels;
-mod logs;
+mod memory;
 mod monitor;
+mod outcome;
 mod queue;
-mod receipt;
-mod retire;
+mod recovery;
 mod scheduler;
 mod service;
 mod signals;
 mod submit;
 mod trace;
-mod tracker;
 mod workers;
 
 use std::mem::ManuallyDrop;
@@ -35,12 +30,11 @@ use chipfork_shm::{Arena, Doorbell, ForkGuard, sleep_until, wait_until};
 use chipfork_worker::protocol::{Plane, TaskId};
 use chipfork_worker::{Code, Error, Result};
 
-pub(crate) use buffers::{Allocation, Memory, allocate_block};
 pub(crate) use graph::{InputId, InputUse, Plan};
-pub(crate) use holds::{Hold, HoldKind};
-pub(crate) use logs::publish_level;
-pub(crate) use monitor::Monitor;
-pub(crate) use receipt::{Receipt, Reply};
+pub(crate) use memory::buffers::{Allocation, Memory, allocate_block};
+pub(crate) use memory::holds::{Hold, HoldKind};
+pub(crate) use monitor::{Monitor, publish_level};
+pub(crate) use outcome::receipt::{Receipt, Reply};
 pub(crate) use scheduler::{Scheduler, Settings};
 pub(crate) use signals::SignalLease;
 pub(crate) use submit::{Attachment, Job, Terms};

@@ -10,7 +10,7 @@ use chipfork_shm::Block;
 use chipfork_worker::protocol::{Op, TaskId};
 use smallvec::SmallVec;
 
-use super::failure::Failure;
+use super::outcome::failure::Failure;
 use super::signals::SignalLease;
 use super::{Memory, Plan};
 

@@ -1,4 +1,4 @@
-//! All that the application knows of a runtime. The other files here each add one of its jobs.
+//! All that the application knows of a runtime. The engine's other files each add one of its jobs.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -13,12 +13,12 @@ use chipfork_worker::{Code, Error, Result};
 use crossbeam::channel::Sender;
 use tracing::level_filters::LevelFilter;
 
-use super::buffers::Buffers;
-use super::failure::{Failure, Unseen};
 use super::graph::Recorded;
 use super::kernels::Kernels;
+use super::memory::buffers::Buffers;
+use super::outcome::failure::{Failure, Unseen};
+use super::outcome::receipt::Tickets;
 use super::queue::{Pending, Queue};
-use super::receipt::Tickets;
 use super::signals::{SignalLease, Signals};
 use super::submit::Staged;
 use super::trace::{TraceFile, Tracer};

@@ -10,7 +10,7 @@ use chipfork_worker::{
 };
 use crossbeam::channel::Receiver;
 
-use super::failure::Failure;
+use super::outcome::failure::Failure;
 use super::scheduler::Phase;
 use super::{Allocation, Hold, HoldKind, Locked, Memory, Scheduler, has_passed, timed_out};
 use crate::Event;

@@ -10,7 +10,7 @@ use rustix::process::Pid;
 use super::child::Child;
 use super::control::Death;
 use crate::RestartPolicy;
-use crate::restart::{History, Scope};
+use crate::lifecycle::restart::{History, Scope};
 
 enum Holder {
     /// A worker is forked at this time.

@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::footprint::footprints;
 use super::record::{Recorded, RecordedStep, StateUse};
 use crate::engine::allocate_block;
-use crate::engine::tracker::{Conflicts, Tracker};
+use crate::engine::memory::tracker::{Conflicts, Tracker};
 
 /// One stream's share of a graph. Its place among them is its rank in a launch.
 #[derive(Debug)]

@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use super::{Attachment, Job, Terms};
-use crate::engine::tracker::Conflicts;
+use crate::engine::memory::tracker::Conflicts;
 use crate::engine::{Scheduler, allocate_block};
 
 /// One job's working space, reused so that a task allocates nothing.

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::Tracer;
 use super::file::Track;
-use crate::engine::tracker::Conflicts;
+use crate::engine::memory::tracker::Conflicts;
 use crate::engine::{Attachment, Job, Plan, Scheduler};
 
 /// An arrow can begin at one of so many last tasks of a stream.

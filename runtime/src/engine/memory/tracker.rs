@@ -10,7 +10,7 @@ use chipfork_worker::Access;
 use chipfork_worker::protocol::{TaskId, Wait};
 use smallvec::SmallVec;
 
-use super::failure::Failure;
+use crate::engine::outcome::failure::Failure;
 
 /// Merging ranges only pays once this much work has gone into their number.
 const MIN_DEBT: usize = 1024;
@@ -33,15 +33,15 @@ struct Segment {
 
 /// What a new use must follow.
 #[derive(Debug, Default)]
-pub(super) struct Conflicts {
-    pub(super) waits: Vec<Wait>,
+pub(in crate::engine) struct Conflicts {
+    pub(in crate::engine) waits: Vec<Wait>,
     /// Why something that it reads is invalid.
-    pub(super) invalid: Option<Failure>,
+    pub(in crate::engine) invalid: Option<Failure>,
 }
 
 impl Conflicts {
     #[inline]
-    pub(super) fn clear(&mut self) {
+    pub(in crate::engine) fn clear(&mut self) {
         self.waits.clear();
         self.invalid = None;
     }
@@ -55,7 +55,7 @@ impl Conflicts {
 
     /// Keeps every producer once, and of the rest only the last on each stream but `own`.
     #[inline(always)]
-    pub(super) fn reduce(&mut self, own: Option<usize>) {
+    pub(in crate::engine) fn reduce(&mut self, own: Option<usize>) {
         if !matches!(self.waits[..], [] | [Wait { for_data: true, .. }]) {
             self.reduce_many(own);
         }
@@ -76,7 +76,7 @@ impl Conflicts {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Tracker {
+pub(in crate::engine) struct Tracker {
     /// Starts at byte 0. Most buffers never have another.
     first: Segment,
     rest: BTreeMap<u64, Segment>,
@@ -147,7 +147,7 @@ impl Tracker {
 
     /// Adds what a use of `range` must follow. Each stream has `retired` so many tasks.
     #[inline(always)]
-    pub(super) fn find(
+    pub(in crate::engine) fn find(
         &mut self,
         range: &Range<u64>,
         access: Access,
@@ -179,7 +179,7 @@ impl Tracker {
     }
 
     #[inline]
-    pub(super) fn record(
+    pub(in crate::engine) fn record(
         &mut self,
         range: &Range<u64>,
         access: Access,
@@ -202,7 +202,12 @@ impl Tracker {
     }
 
     /// Marks what `task` should have produced, where no later task has written since.
-    pub(super) fn invalidate(&mut self, range: &Range<u64>, task: TaskId, failure: &Failure) {
+    pub(in crate::engine) fn invalidate(
+        &mut self,
+        range: &Range<u64>,
+        task: TaskId,
+        failure: &Failure,
+    ) {
         self.each(range, |segment| {
             if segment.producer == Some(task) {
                 (segment.producer, segment.invalid) = (None, Some(failure.clone()));

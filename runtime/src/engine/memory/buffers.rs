@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::holds::Holds;
 use super::tracker::Tracker;
-use super::{Core, Scheduler};
+use crate::engine::{Core, Scheduler};
 use crate::supervisor::control::Order;
 
 /// What the application owns of a buffer's memory.
@@ -41,14 +41,14 @@ pub(crate) fn allocate_block(arena: &Arc<Arena>, len: u64) -> Result<Block> {
 }
 
 #[derive(Debug)]
-pub(super) struct BufferState {
-    pub(super) id: BufferId,
-    pub(super) entry: BufferEntry,
-    pub(super) tracker: Tracker,
-    pub(super) holds: Holds,
+pub(in crate::engine) struct BufferState {
+    pub(in crate::engine) id: BufferId,
+    pub(in crate::engine) entry: BufferEntry,
+    pub(in crate::engine) tracker: Tracker,
+    pub(in crate::engine) holds: Holds,
     /// Its last task on every stream that has ever used it.
-    pub(super) last_uses: SmallVec<[TaskId; 2]>,
-    pub(super) bindings: usize,
+    pub(in crate::engine) last_uses: SmallVec<[TaskId; 2]>,
+    pub(in crate::engine) bindings: usize,
     has_handle: bool,
     memory: Option<Arc<Memory>>,
 }
@@ -56,13 +56,13 @@ pub(super) struct BufferState {
 impl BufferState {
     /// The bytes of `arg` as the tracker counts them, unless there are none.
     #[inline]
-    pub(super) fn tracked_range(&self, arg: &Arg) -> Option<Range<u64>> {
+    pub(in crate::engine) fn tracked_range(&self, arg: &Arg) -> Option<Range<u64>> {
         let Range { start, end } = arg.bytes();
         (start < end).then_some(start..if end >= self.entry.capacity { u64::MAX } else { end })
     }
 
     #[inline]
-    pub(super) fn note_use(&mut self, task: TaskId) {
+    pub(in crate::engine) fn note_use(&mut self, task: TaskId) {
         match self.last_uses.iter_mut().find(|last| last.stream() == task.stream()) {
             Some(last) => *last = task,
             None => self.last_uses.push(task),
@@ -70,7 +70,7 @@ impl BufferState {
     }
 }
 
-pub(super) struct Buffers {
+pub(in crate::engine) struct Buffers {
     slots: Vec<Option<BufferState>>,
     free: Vec<u32>,
     /// The generation of the newest buffer.
@@ -80,18 +80,18 @@ pub(super) struct Buffers {
 }
 
 impl Buffers {
-    pub(super) fn new(generation: u64) -> Self {
+    pub(in crate::engine) fn new(generation: u64) -> Self {
         Self { slots: Vec::new(), free: Vec::new(), generation, graves: 0 }
     }
 
     #[inline]
-    pub(super) fn get(&mut self, id: BufferId) -> Option<&mut BufferState> {
+    pub(in crate::engine) fn get(&mut self, id: BufferId) -> Option<&mut BufferState> {
         self.slots.get_mut(id.slot as usize)?.as_mut().filter(|buffer| buffer.id == id)
     }
 
     /// Applies the rules, and checks that the application has not let go of the buffer.
     #[inline(always)]
-    pub(super) fn check(
+    pub(in crate::engine) fn check(
         &mut self,
         plane: &Plane,
         endpoint: Endpoint,
@@ -106,13 +106,13 @@ impl Buffers {
     }
 
     /// The buffer in a slot that a handle, binding or task keeps taken.
-    pub(super) fn at(&mut self, slot: u32) -> &mut BufferState {
+    pub(in crate::engine) fn at(&mut self, slot: u32) -> &mut BufferState {
         self.slots[slot as usize].as_mut().expect("kept alive by its user")
     }
 
     /// Whether `id` could come to name a buffer before a worker checks it, unknown to the tracker.
     #[inline]
-    pub(super) fn is_forged(&self, id: BufferId) -> bool {
+    pub(in crate::engine) fn is_forged(&self, id: BufferId) -> bool {
         id.generation.wrapping_sub(self.generation + 1) < u64::from(u32::MAX)
     }
 }
@@ -163,7 +163,7 @@ impl Scheduler {
 
     /// Frees the buffer in `slot` if nothing keeps it, now or when its last task ends. Returns its
     /// memory if that is now.
-    pub(super) fn let_go(&mut self, slot: u32) -> Option<Arc<Memory>> {
+    pub(in crate::engine) fn let_go(&mut self, slot: u32) -> Option<Arc<Memory>> {
         let buffer = self.buffers.at(slot);
         if buffer.has_handle || buffer.bindings > 0 {
             return None;
@@ -175,7 +175,7 @@ impl Scheduler {
         self.free_when_unused(slot)
     }
 
-    pub(super) fn free_when_unused(&mut self, slot: u32) -> Option<Arc<Memory>> {
+    pub(in crate::engine) fn free_when_unused(&mut self, slot: u32) -> Option<Arc<Memory>> {
         let retired = &self.retired;
         let in_use = self
             .buffers

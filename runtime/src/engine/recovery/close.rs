@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use chipfork_worker::protocol::{Header, Op, TaskId};
 use chipfork_worker::{Code, Error, Result};
 
-use super::queue::Fate;
-use super::scheduler::Phase;
-use super::{Core, Locked, Scheduler, after, has_passed, timed_out};
+use crate::engine::queue::Fate;
+use crate::engine::scheduler::Phase;
+use crate::engine::{Core, Locked, Scheduler, after, has_passed, timed_out};
 use crate::supervisor::control::Order;
 
 /// How long idle workers get to drop their state and exit.

@@ -7,10 +7,10 @@ use chipfork_worker::codec::{self, MAX_ENCODED_BYTES};
 use chipfork_worker::protocol::{Op, Status, TaskId};
 use chipfork_worker::{Code, Error};
 
-use super::Scheduler;
 use super::failure::Failure;
-use super::queue::Fate;
 use super::receipt::Reply;
+use crate::engine::Scheduler;
+use crate::engine::queue::Fate;
 
 /// A reply buffer that has grown past this is given back.
 const KEPT_BYTES: usize = 1 << 20;
@@ -30,7 +30,7 @@ impl Scheduler {
 
     /// As `retire`, and notices a timeline that shows `task` as finished, but not an earlier one.
     #[inline]
-    pub(super) fn retire_through(&mut self, task: TaskId) {
+    pub(in crate::engine) fn retire_through(&mut self, task: TaskId) {
         self.retire(task.stream());
         if !self.is_retired(task)
             && self.plane.streams[task.stream()].timeline.reached(task.number())
@@ -126,7 +126,12 @@ impl Scheduler {
     }
 
     /// Says which task `error` is about.
-    pub(super) fn blame(&self, task: TaskId, error: Error, started: Option<bool>) -> Error {
+    pub(in crate::engine) fn blame(
+        &self,
+        task: TaskId,
+        error: Error,
+        started: Option<bool>,
+    ) -> Error {
         error.within(self.describe(task)).with(|facts| {
             (facts.worker, facts.task) =
                 (Some(self.plane.worker_of(task.stream())), Some(self.name(task)));
@@ -159,7 +164,7 @@ impl Scheduler {
     }
 
     /// Makes room for the worker to go on with a long reply.
-    pub(super) fn drain_replies(&mut self, stream: usize) {
+    pub(in crate::engine) fn drain_replies(&mut self, stream: usize) {
         let (plane, replies) = (&self.plane.streams[stream], &mut self.queues[stream].replies);
         if plane.replies.drain(replies) {
             plane.ring_bell().ring(u64::MAX);
@@ -171,7 +176,7 @@ impl Scheduler {
 
     /// Lets go of all that the first task in a ring holds. It is settled, and has stopped.
     #[inline(always)]
-    pub(super) fn release(&mut self, task: TaskId) {
+    pub(in crate::engine) fn release(&mut self, task: TaskId) {
         let (stream, number) = (task.stream(), task.number());
         if self.tracer.is_some() {
             self.trace_release(task);
@@ -200,21 +205,21 @@ impl Scheduler {
     }
 
     /// Keeps `task` from starting, unless it has.
-    pub(super) fn withdraw(&mut self, task: TaskId) -> bool {
+    pub(in crate::engine) fn withdraw(&mut self, task: TaskId) -> bool {
         let withdrawn = self.plane.streams[task.stream()].claims.withdraw(task.number());
         self.wake_signal_of(task);
         self.disturb();
         withdrawn
     }
 
-    pub(super) fn wake_signal_of(&self, task: TaskId) {
+    pub(in crate::engine) fn wake_signal_of(&self, task: TaskId) {
         let signal = self.pending(task).signal().and_then(|(lease, _)| self.plane.signal(**lease));
         signal.inspect(|signal| signal.bell.wake_all());
     }
 
     /// Settles `task` with `failure`, and with it all tasks that would read what it should write.
     #[cold]
-    pub(super) fn fail(&mut self, task: TaskId, failure: Failure) {
+    pub(in crate::engine) fn fail(&mut self, task: TaskId, failure: Failure) {
         self.failures += 1;
         let mut failing = vec![(task, failure)];
         while let Some((task, failure)) = failing.pop() {
@@ -242,7 +247,7 @@ impl Scheduler {
     }
 
     /// Withdraws a task that would read what `cause` left invalid, and returns what it fails with.
-    pub(super) fn skip(&mut self, task: TaskId, cause: &Failure) -> Option<Failure> {
+    pub(in crate::engine) fn skip(&mut self, task: TaskId, cause: &Failure) -> Option<Failure> {
         if self.is_retired(task)
             || matches!(self.pending(task).fate, Fate::Settled)
             || !self.withdraw(task)
@@ -272,7 +277,13 @@ impl Scheduler {
     }
 
     /// The error of a task that `code` ends from outside.
-    pub(super) fn cut_short(&self, task: TaskId, code: Code, why: &str, started: bool) -> Error {
+    pub(in crate::engine) fn cut_short(
+        &self,
+        task: TaskId,
+        code: Code,
+        why: &str,
+        started: bool,
+    ) -> Error {
         let state = if started { "it was stopped" } else { "it never started" };
         self.blame(task, Error::new(code, format!("{state}: {why}")), Some(started))
     }

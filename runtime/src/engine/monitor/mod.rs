@@ -1,20 +1,24 @@
 //! The thread that acts when no caller does: on deaths, failures, deadlines, futures and frees.
 
+mod logs;
+
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Instant;
 
 use chipfork_shm::named;
-use chipfork_worker::protocol::{Header, PlaneFiles};
+use chipfork_worker::protocol::{Header, PlaneFiles, TaskId};
 use chipfork_worker::{Error, Result};
 use rustix::event::{PollFd, PollFlags};
 
-use super::logs::Logs;
+pub(crate) use logs::publish_level;
+
 use super::{Core, Scheduler};
 use crate::supervisor::Connection;
 use crate::supervisor::control::{Death, Notice};
 use crate::supervisor::poll::{Heard, hear, poll_until};
 use crate::threads;
+use logs::Logs;
 
 /// A flood of log records must not keep deadlines waiting.
 const NOTICES_PER_TURN: usize = 256;
@@ -128,7 +132,7 @@ impl Scheduler {
             }
             while self.arm_watch(stream) {
                 let first = self.queues[stream].watched.peek().map_or(0, |first| first.0);
-                self.retire_through(chipfork_worker::protocol::TaskId::new(stream, first));
+                self.retire_through(TaskId::new(stream, first));
             }
         }
         self.expire(Instant::now());

@@ -16,7 +16,7 @@ pub(crate) struct Failure {
 
 impl Failure {
     /// Another error with the same root. Whoever sees one has seen them all.
-    pub(super) fn consequence(&self, error: Error) -> Self {
+    pub(in crate::engine) fn consequence(&self, error: Error) -> Self {
         Self { error, root: self.root }
     }
 
@@ -26,7 +26,7 @@ impl Failure {
     }
 
     /// `what` happened because of this.
-    pub(super) fn upstream(&self, what: impl std::fmt::Display) -> Self {
+    pub(in crate::engine) fn upstream(&self, what: impl std::fmt::Display) -> Self {
         self.consequence(Error::upstream(what, &self.error))
     }
 }
@@ -39,32 +39,32 @@ impl PartialEq for Failure {
 
 /// The failures that the next `sync` or `close` must report.
 #[derive(Default)]
-pub(super) struct Unseen {
+pub(in crate::engine) struct Unseen {
     errors: BTreeMap<u64, Error>,
     roots: u64,
 }
 
 impl Unseen {
     /// Makes `error` a first cause. It is not recorded yet.
-    pub(super) fn root(&mut self, error: Error) -> Failure {
+    pub(in crate::engine) fn root(&mut self, error: Error) -> Failure {
         self.roots += 1;
         Failure { error, root: self.roots }
     }
 
-    pub(super) fn record(&mut self, failure: &Failure) {
+    pub(in crate::engine) fn record(&mut self, failure: &Failure) {
         if self.errors.len() < MAX_UNSEEN {
             self.errors.entry(failure.root).or_insert_with(|| failure.error.clone());
         }
     }
 
     /// The error, for a caller who is about to see it.
-    pub(super) fn show(&mut self, failure: &Failure) -> Error {
+    pub(in crate::engine) fn show(&mut self, failure: &Failure) -> Error {
         self.errors.remove(&failure.root);
         failure.error.clone()
     }
 
     /// The earliest error. All are forgotten.
-    pub(super) fn take_first(&mut self) -> Option<Error> {
+    pub(in crate::engine) fn take_first(&mut self) -> Option<Error> {
         std::mem::take(&mut self.errors).into_values().next()
     }
 }

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use chipfork_worker::Code;
 use chipfork_worker::protocol::{Op, TaskId};
 
-use super::failure::Failure;
-use super::queue::{Fate, GroupRecord};
-use super::{Scheduler, after};
+use crate::engine::outcome::failure::Failure;
+use crate::engine::queue::{Fate, GroupRecord};
+use crate::engine::{Scheduler, after};
 
 impl Scheduler {
-    pub(super) fn set_timer(&mut self, task: TaskId, timer: (Instant, Duration)) {
+    pub(in crate::engine) fn set_timer(&mut self, task: TaskId, timer: (Instant, Duration)) {
         if let Some((earlier, _)) = self.pending_mut(task).timer.replace(timer) {
             self.timers.remove(&(earlier, task));
         }
@@ -22,7 +22,7 @@ impl Scheduler {
     }
 
     /// Acts on every timer that has come. Finished tasks have been retired.
-    pub(super) fn expire(&mut self, now: Instant) {
+    pub(in crate::engine) fn expire(&mut self, now: Instant) {
         while let Some(&(_, task)) = self.timers.first().filter(|(time, _)| *time <= now) {
             self.timers.pop_first();
             let Some((_, deadline)) = self.pending_mut(task).timer.take() else { continue };
@@ -60,7 +60,7 @@ impl Scheduler {
 
     /// Ends those of `tasks` whose fate is open with `root`'s code. Returns those that were running:
     /// they are asked to stop, and fail when they have.
-    pub(super) fn stop(
+    pub(in crate::engine) fn stop(
         &mut self,
         tasks: impl IntoIterator<Item = TaskId>,
         root: &Failure,

@@ -6,7 +6,7 @@ use std::time::Instant;
 use chipfork_worker::{Arg, Code, Endpoint, Error, Result};
 
 use super::tracker::Conflicts;
-use super::{Allocation, Locked, Scheduler, has_passed, timed_out};
+use crate::engine::{Allocation, Locked, Scheduler, has_passed, timed_out};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum HoldKind {
@@ -26,17 +26,17 @@ struct Held {
 
 /// One buffer's holds.
 #[derive(Debug, Default)]
-pub(super) struct Holds(Vec<Held>);
+pub(in crate::engine) struct Holds(Vec<Held>);
 
 impl Holds {
     #[inline]
-    pub(super) fn any(&self) -> bool {
+    pub(in crate::engine) fn any(&self) -> bool {
         !self.0.is_empty()
     }
 
     /// Whether `arg` can be used now; false if it can after a transfer.
     #[inline(never)]
-    pub(super) fn admit(&mut self, arg: &Arg) -> Result<bool> {
+    pub(in crate::engine) fn admit(&mut self, arg: &Arg) -> Result<bool> {
         let (wanted, mut is_free) = (arg.bytes(), true);
         let overlapping = self
             .0
@@ -138,7 +138,7 @@ impl<'a> Hold<'a> {
     }
 
     /// Keeps new rivals away, whatever tasks there are already. Unlock before dropping it.
-    pub(super) fn place(
+    pub(in crate::engine) fn place(
         allocation: &'a Allocation,
         mut locked: Locked<'a>,
         arg: Arg,

@@ -3,19 +3,19 @@
 use chipfork_worker::protocol::{ChipInfo, Lane, Op, Status, TaskId, WorkerRow, WorkerStatus};
 use chipfork_worker::{Code, Error};
 
-use super::Scheduler;
-use super::failure::Failure;
-use super::queue::Fate;
-use super::scheduler::Phase;
 use crate::Event;
+use crate::engine::Scheduler;
+use crate::engine::outcome::failure::Failure;
+use crate::engine::queue::Fate;
+use crate::engine::scheduler::Phase;
 use crate::supervisor::control::Death;
 
 impl Scheduler {
-    pub(super) fn note_spawned(&mut self, worker: usize, pid: u32) {
+    pub(in crate::engine) fn note_spawned(&mut self, worker: usize, pid: u32) {
         self.plane.set_worker(worker, WorkerRow { pid, ..self.plane.worker(worker) });
     }
 
-    pub(super) fn note_ready(&mut self, worker: usize, chip: Option<ChipInfo>) {
+    pub(in crate::engine) fn note_ready(&mut self, worker: usize, chip: Option<ChipInfo>) {
         let WorkerRow { incarnation, pid, .. } = self.plane.worker(worker);
         self.plane.set_worker(worker, WorkerRow { incarnation, pid, status: WorkerStatus::Ready });
         self.workers[worker].chip = chip;
@@ -30,7 +30,7 @@ impl Scheduler {
     }
 
     /// Handles the death of one worker, or of a group with its first cause first.
-    pub(super) fn bury(&mut self, deaths: &[Death]) {
+    pub(in crate::engine) fn bury(&mut self, deaths: &[Death]) {
         let Some(first) = deaths.first() else { return };
         self.retire_all();
         let root = self.unseen.root(first.error.clone());
@@ -82,7 +82,7 @@ impl Scheduler {
 
     /// Ends every task, once the supervisor and all workers are gone. `cause` is how that came
     /// about, unless the runtime was closed.
-    pub(super) fn end(&mut self, cause: Option<Error>) {
+    pub(in crate::engine) fn end(&mut self, cause: Option<Error>) {
         self.retire_all();
         let root = self.unseen.root(
             cause.clone().unwrap_or_else(|| Error::new(Code::Closed, "the runtime was closed")),

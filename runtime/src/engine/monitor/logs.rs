@@ -17,7 +17,7 @@ use tracing::metadata::Kind;
 use tracing::subscriber::{Interest, NoSubscriber};
 use tracing::{Dispatch, Event, Level, Metadata};
 
-use super::Scheduler;
+use crate::engine::Scheduler;
 use crate::supervisor::control::Death;
 use crate::threads;
 
@@ -38,7 +38,7 @@ pub(crate) fn publish_level(plane: &Plane, filter: LevelFilter) {
 
 impl Scheduler {
     #[inline]
-    pub(super) fn publish_log_level(&mut self) {
+    pub(in crate::engine) fn publish_log_level(&mut self) {
         let filter = LevelFilter::current();
         if self.log_level.replace(filter) != Some(filter) {
             publish_level(&self.plane, filter);
@@ -46,7 +46,7 @@ impl Scheduler {
     }
 }
 
-pub(super) struct Logs {
+pub(in crate::engine) struct Logs {
     /// The subscriber that the runtime was started under. Without one, the global one is used.
     dispatch: Option<Dispatch>,
     relay: Option<Relay>,
@@ -61,7 +61,7 @@ struct Relay {
 }
 
 impl Logs {
-    pub(super) fn new() -> Self {
+    pub(in crate::engine) fn new() -> Self {
         let dispatch = tracing::dispatcher::get_default(Dispatch::clone);
         Self {
             dispatch: (!dispatch.is::<NoSubscriber>()).then_some(dispatch),
@@ -128,7 +128,7 @@ impl Logs {
     }
 
     /// Waits until the subscriber has taken all records, or is stuck.
-    pub(super) fn finish(self) {
+    pub(in crate::engine) fn finish(self) {
         let Some(Relay { records, running, thread }) = self.relay else { return };
         drop(records);
         while running.recv_timeout(STUCK).is_ok() {}

@@ -10,8 +10,8 @@ use chipfork_worker::{Code, Error, Result};
 use smallvec::SmallVec;
 
 use super::failure::Failure;
-use super::queue::Fate;
-use super::{Core, Locked, Scheduler, has_passed, timed_out};
+use crate::engine::queue::Fate;
+use crate::engine::{Core, Locked, Scheduler, has_passed, timed_out};
 
 /// A task's encoded result.
 pub(crate) type Reply = SmallVec<[u8; INLINE_BYTES]>;
@@ -24,14 +24,14 @@ struct Ticket {
 
 /// Reused, so that a task allocates nothing.
 #[derive(Default)]
-pub(super) struct Tickets {
+pub(in crate::engine) struct Tickets {
     tickets: Vec<Ticket>,
     free: Vec<u32>,
 }
 
 impl Tickets {
     #[inline]
-    pub(super) fn issue(&mut self) -> u32 {
+    pub(in crate::engine) fn issue(&mut self) -> u32 {
         self.free.pop().unwrap_or_else(|| {
             self.tickets.push(Ticket::default());
             self.tickets.len() as u32 - 1
@@ -59,7 +59,7 @@ impl Scheduler {
     }
 
     /// A ticket for a task that was recorded, and so has no outcome of its own.
-    pub(super) fn issue_for_step(&mut self) -> u32 {
+    pub(in crate::engine) fn issue_for_step(&mut self) -> u32 {
         let why = "the task was recorded and has not run; launch its graph, and wait for that";
         let (ticket, failure) = (self.tickets.issue(), self.unseen.root(Error::invalid(why)));
         self.tickets.tickets[ticket as usize].outcome = Some(Err(failure));
@@ -136,10 +136,10 @@ impl Scheduler {
 /// The claim to one task's outcome.
 #[derive(Debug)]
 pub(crate) struct Receipt {
-    pub(super) core: Arc<Core>,
-    pub(super) task: TaskId,
+    pub(in crate::engine) core: Arc<Core>,
+    pub(in crate::engine) task: TaskId,
     /// `None` once the outcome has been taken.
-    pub(super) ticket: Option<u32>,
+    pub(in crate::engine) ticket: Option<u32>,
 }
 
 impl Receipt {

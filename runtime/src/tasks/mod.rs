@@ -1,0 +1,18 @@
+//! All that can be submitted. Each call makes jobs of its arguments, and hands them to the engine.
+
+mod collective;
+mod graph;
+mod group;
+mod launch;
+mod movement;
+mod signal;
+mod stream;
+mod task;
+
+pub use graph::{Graph, Input, InputValue, Recording};
+pub use group::Group;
+pub use launch::{DeviceKernel, LaunchArg};
+pub use movement::{FilePosition, Segment};
+pub use signal::Signal;
+pub use stream::Stream;
+pub use task::{GroupTask, Task};
