@@ -1,6 +1,6 @@
 """Decoding speed of `gpt2` and of transformers on PyTorch, and the limit that memory sets.
 
-All three are measured in turns, on the same number of cores. See docs/gpt2.md.
+All three are measured in turns, on the same number of cores. See docs/performance.md.
 """
 
 import argparse
