@@ -7,6 +7,7 @@ import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 try:
     import matplotlib as mpl
@@ -49,9 +50,7 @@ def read_bars(path: Path) -> list[Bar]:
             raise ValueError(f"{row['name']} has the ratio {ratio}")
         ours, theirs = (quantity(row[key], unit) for key in ("value", "baseline_value"))
         detail = f"{ours}, against {theirs} for {row['baseline']}"
-        bars.append(
-            Bar(row["name"], detail, 1 / ratio if unit.endswith("/s") else ratio)
-        )
+        bars.append(Bar(row["name"], detail, 1 / ratio if unit.endswith("/s") else ratio))
     if not bars:
         raise ValueError("no row has a baseline")
     return bars
@@ -61,9 +60,7 @@ def draw_panel(axes: Axes, title: str, bars: list[Bar], reach: float) -> None:
     """Bars grow from the middle, on a scale of doublings."""
     for place, bar in enumerate(bars):
         length = -math.log2(bar.slowdown)
-        colour, word, side = (
-            (FASTER, "faster", 1) if length > 0 else (SLOWER, "slower", -1)
-        )
+        colour, word, side = (FASTER, "faster", 1) if length > 0 else (SLOWER, "slower", -1)
         factor = f"{2 ** abs(length):.1f}"
         axes.barh(place, length, height=0.6, color=colour)
         axes.annotate(
@@ -74,15 +71,13 @@ def draw_panel(axes: Axes, title: str, bars: list[Bar], reach: float) -> None:
             ha="left" if side > 0 else "right",
             va="center",
         )
-        margin = {
+        margin: dict[str, Any] = {
             "transform": axes.get_yaxis_transform(),
             "ha": "right",
             "parse_math": False,
         }
         axes.text(-0.01, place, bar.name, va="bottom", weight="bold", **margin)
-        axes.text(
-            -0.01, place + 0.04, bar.detail, va="top", color=FAINT, size=8, **margin
-        )
+        axes.text(-0.01, place + 0.04, bar.detail, va="top", color=FAINT, size=8, **margin)
     axes.axvline(0, color="black", linewidth=0.8)
     axes.set(xlim=(-reach, reach), ylim=(len(bars) - 0.5, -0.5))
     axes.set_title(title, size=11)
@@ -95,9 +90,7 @@ def draw(panels: dict[str, list[Bar]], output: Path) -> None:
     rows = [len(bars) for bars in panels.values()]
     height = ROW_INCHES * sum(rows) + TITLE_INCHES * (len(rows) + 1)
     figure = Figure(figsize=(10, height), layout="constrained")
-    longest = max(
-        abs(math.log2(bar.slowdown)) for bars in panels.values() for bar in bars
-    )
+    longest = max(abs(math.log2(bar.slowdown)) for bars in panels.values() for bar in bars)
     every_axes = figure.subplots(len(rows), height_ratios=rows)
     for axes, (title, bars) in zip(every_axes, panels.items(), strict=True):
         draw_panel(axes, title, bars, reach=1.5 * max(longest, 1))
@@ -110,12 +103,8 @@ def draw(panels: dict[str, list[Bar]], output: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bench", type=Path, help="what `bench --json` printed")
-    parser.add_argument(
-        "peers", type=Path, help="what `benches/peers/run --json` printed"
-    )
-    parser.add_argument(
-        "-o", "--output", type=Path, default=DEFAULT_OUTPUT, help="SVG or PNG"
-    )
+    parser.add_argument("peers", type=Path, help="what `benches/peers/run --json` printed")
+    parser.add_argument("-o", "--output", type=Path, default=DEFAULT_OUTPUT, help="SVG or PNG")
     options = parser.parse_args()
     panels = {}
     for title, path in (
