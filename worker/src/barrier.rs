@@ -101,9 +101,9 @@ fn await_all(
     let Some(first) = peers.clone().position(|peer| !arrived(peer)) else { return Ok(()) };
     task.post().during(stretch, || {
         for (rank, peer) in peers.clone().enumerate().skip(first) {
-            let mut absent = None;
+            let (target, mut absent) = (StreamPlane::arrival_target(peer.number()), None);
             // The application rings this bell when any rank fails, so a slow rank hides no other's failure.
-            wait_until(stream_of(task, peer).timeline.bell(), peer.number(), None, || {
+            wait_until(stream_of(task, peer).timeline.bell(), target, None, || {
                 arrived(peer) || task.should_stop() || {
                     absent = peers.clone().skip(rank).find(never_will);
                     absent.is_some()

@@ -145,7 +145,14 @@ impl StreamPlane {
     #[inline]
     pub fn arrive(&self, number: u64, mark: Mark) {
         self.pass(number, mark);
-        self.timeline.bell().ring(number);
+        self.timeline.bell().ring(Self::arrival_target(number));
+    }
+
+    /// What those who wait for a mark of group task `number` ask the timeline's bell for. It is
+    /// below that number, so that whoever waits for the task's end sleeps through its barriers.
+    #[inline]
+    pub fn arrival_target(number: u64) -> u64 {
+        number.saturating_sub(1)
     }
 
     /// How far group task `number` has come.
