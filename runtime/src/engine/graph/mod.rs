@@ -1,7 +1,9 @@
-//! Graphs: `record` keeps a thread's jobs, `plan` orders and encodes them, and this launches them.
+//! Graphs: `record` keeps a thread's jobs, `plan` encodes them with the `edges` between their
+//! streams, and this launches them.
 //!
 //! To the scheduler a launch is one group task, whose arguments are the graph's `footprint`.
 
+mod edges;
 mod footprint;
 mod plan;
 mod record;

@@ -8,10 +8,10 @@ use chipfork_worker::protocol::{Draft, Op, Ranks, Step, TaskId, Wait};
 use chipfork_worker::{Arg, BufferId, Error, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::footprint::footprints;
+use super::edges::{Edge, add_edges, reduce_edges};
+use super::footprint::add_footprints;
 use super::record::{Recorded, RecordedStep, StateUse};
 use crate::engine::allocate_block;
-use crate::engine::memory::tracker::{Conflicts, Tracker};
 
 /// One stream's share of a graph. Its place among them is its rank in a launch.
 #[derive(Debug)]
@@ -24,11 +24,17 @@ pub(in crate::engine) struct Part {
     pub(super) steps: Vec<u32>,
 }
 
-/// A wait between two streams. In both ends, the stream is a rank and the number a step.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::engine) struct Edge {
-    pub(in crate::engine) from: TaskId,
-    pub(in crate::engine) to: TaskId,
+/// One argument of one step.
+pub(super) struct Use<'a> {
+    pub(super) step: u32,
+    pub(super) rank: usize,
+    pub(super) arg: &'a Arg,
+}
+
+impl Use<'_> {
+    pub(super) fn has_bytes(&self) -> bool {
+        !self.arg.bytes().is_empty()
+    }
 }
 
 /// A graph, ready to be launched.
@@ -56,14 +62,19 @@ impl Plan {
         let mut streams: Vec<_> = jobs.map(|job| job.stream).collect();
         streams.sort_unstable();
         streams.dedup();
-        let edges = find_edges(&steps, &streams);
+        let (mut edges, mut footprints) = (Vec::new(), vec![Vec::new(); streams.len()]);
+        for (buffer, uses) in uses_by_buffer(&steps, &streams) {
+            add_edges(&uses, &mut edges);
+            add_footprints(buffer, &uses, &mut footprints);
+        }
+        reduce_edges(&mut edges);
         let lists = encode(&steps, &streams, &edges);
         let words: Vec<_> = lists.iter().flat_map(|(words, _)| words).copied().collect();
         let mut block = allocate_block(arena, size_of_val(&words[..]) as u64)?;
         block.write_words(&words);
 
         let mut end = block.offset() / 8;
-        let parts = streams.iter().zip(lists).zip(footprints(&steps, &streams));
+        let parts = streams.iter().zip(lists).zip(footprints);
         let parts = parts.map(|((&stream, (words, steps)), footprint)| {
             end += words.len() as u64;
             Part { stream, words: end - words.len() as u64..end, footprint, steps }
@@ -87,59 +98,37 @@ impl Plan {
     }
 }
 
-pub(super) fn rank_among(streams: &[usize], stream: usize) -> usize {
+fn rank_among(streams: &[usize], stream: usize) -> usize {
     streams.partition_point(|other| *other < stream)
 }
 
-/// The order that single tasks would get. Any failure ends the launch, so a wait needs no more than
-/// the last step on each other stream, and never needs repeating.
-fn find_edges(steps: &[RecordedStep], streams: &[usize]) -> Vec<Edge> {
-    let (mut trackers, mut edges) = (FxHashMap::<BufferId, Tracker>::default(), Vec::new());
-    let (none_retired, mut conflicts) = (vec![0; streams.len()], Conflicts::default());
-    let mut awaited = FxHashMap::<(usize, usize), u64>::default();
-    // Trackers number tasks from 1.
-    for (number, step) in (1..).zip(steps) {
-        let ranks = step.jobs.iter().map(|job| {
-            let args = job.args[..job.own].iter().filter(|arg| !arg.bytes().is_empty());
-            (rank_among(streams, job.stream), args)
-        });
-        for (rank, args) in ranks.clone() {
-            conflicts.clear();
-            for arg in args {
-                let tracker = trackers.entry(arg.buffer).or_default();
-                tracker.find(&arg.bytes(), arg.access, &none_retired, &mut conflicts);
-            }
-            conflicts.reduce(None);
-            for Wait { task, .. } in conflicts.waits.iter().filter(|it| it.task.stream() != rank) {
-                let last = awaited.entry((rank, task.stream())).or_default();
-                if task.number() > *last {
-                    *last = task.number();
-                    let from = TaskId::new(task.stream(), task.number() - 1);
-                    edges.push(Edge { from, to: TaskId::new(rank, number - 1) });
-                }
-            }
-        }
-        for (rank, args) in ranks {
-            for arg in args {
-                let (tracker, task) =
-                    (trackers.entry(arg.buffer).or_default(), TaskId::new(rank, number));
-                tracker.record(&arg.bytes(), arg.access, task, &none_retired);
+/// In the order of the steps.
+fn uses_by_buffer<'a>(
+    steps: &'a [RecordedStep],
+    streams: &[usize],
+) -> FxHashMap<BufferId, Vec<Use<'a>>> {
+    let mut uses = FxHashMap::<_, Vec<_>>::default();
+    for (step, recorded) in (0..).zip(steps) {
+        for job in &recorded.jobs {
+            let rank = rank_among(streams, job.stream);
+            for arg in &job.args[..job.own] {
+                uses.entry(arg.buffer).or_default().push(Use { step, rank, arg });
             }
         }
     }
-    edges
+    uses
 }
 
 /// Each stream's words, and which steps they hold.
 fn encode(steps: &[RecordedStep], streams: &[usize], edges: &[Edge]) -> Vec<(Vec<u64>, Vec<u32>)> {
     let awaited: FxHashSet<_> = edges.iter().map(|edge| edge.from).collect();
-    let (mut lists, mut edges) =
-        (vec![(Vec::new(), Vec::new()); streams.len()], edges.iter().peekable());
+    let mut lists = vec![(Vec::new(), Vec::new()); streams.len()];
     for (index, step) in (0u32..).zip(steps) {
         let place = |stream| TaskId::new(rank_among(streams, stream), index.into());
         let tasks: Vec<_> = step.jobs.iter().map(|job| place(job.stream)).collect();
         for (rank, (job, task)) in step.jobs.iter().zip(&tasks).enumerate() {
-            let waits = std::iter::from_fn(|| edges.next_if(|edge| edge.to == *task));
+            let rest = &edges[edges.partition_point(|edge| edge.to < *task)..];
+            let waits = rest.iter().take_while(|edge| edge.to == *task);
             let waits: Vec<_> =
                 waits.map(|edge| Wait { task: edge.from, for_data: true }).collect();
             let (args, foreign) = job.args.split_at(job.own);

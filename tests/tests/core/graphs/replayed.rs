@@ -121,3 +121,24 @@ fn a_failed_launch_invalidates_what_it_writes_and_stops_only_launches_that_read_
         assert!(counts.iter().all(|count| *count > 0), "too tame a test: {counts:?}");
     }
 }
+
+/// As a model's cache is used. Planning must not visit every piece for every read.
+#[test]
+fn a_long_graph_that_writes_piece_by_piece_and_reads_the_whole_stays_right() -> Result<()> {
+    const PIECES: usize = 20_000;
+    let rt = Rig::new(1, 2);
+    let (cache, total) = (rt.fork_shm::<u32>(PIECES)?, rt.fork_shm::<u32>(1)?);
+    let add_last = rt.kernel(|cache: &[u32], total: &mut [u32]| {
+        total[0] += cache[cache.len() - 1];
+    })?;
+    let recording = rt.record()?;
+    rt.host(0)?.fill(&cache, 0)?;
+    for piece in 0..PIECES {
+        rt.chip(0)?.fill(&cache.slice(piece..=piece)?, piece as u32)?;
+        rt.chip(1)?.submit(&add_last, (cache.slice(..=piece)?, &total))?;
+    }
+    let graph = recording.finish()?;
+    graph.launch(&[]).and_then(|_| graph.launch(&[]))?;
+    assert_eq!(total.to_vec()?, [2 * (0..PIECES as u32).sum::<u32>()]);
+    rt.close()
+}
