@@ -30,8 +30,7 @@ pub(crate) struct Replayer {
 impl Replayer {
     pub(crate) fn replay(&mut self, launch: &Running<'_>, work: &mut Operations) -> Result<()> {
         let payload = ReplayPayload::decode(launch.command.payload)?;
-        let list = launch.worker.arena.get(payload.start as usize..);
-        let mut list = list.and_then(|rest| rest.get(..payload.len as usize)).ok_or_else(bad)?;
+        let mut list = payload.list(&launch.worker.arena)?;
         let (mut words, mut announced) = (std::mem::take(&mut self.words), None);
         while !list.is_empty() {
             launch.check_stop()?;
@@ -44,7 +43,11 @@ impl Replayer {
             self.take_step(launch, step, &words, &payload.inputs, work)?;
         }
         self.words = words;
-        self.await_chip(launch, work);
+        if std::mem::take(&mut self.is_busy) {
+            work.finish(launch.worker);
+        }
+        // A last kernel that stopped early has left its work half done, so no peer may succeed.
+        launch.check_stop()?;
         launch.barriers.move_to(payload.steps);
         launch.barriers.enter(launch)
     }
@@ -59,9 +62,9 @@ impl Replayer {
     ) -> Result<()> {
         let (splices, command) = step.parts(words);
         let mut command = Command::decode(command)?;
-        let rank = |task: TaskId| launch.command.group().nth(task.stream()).ok_or_else(bad);
+        let rank = |task: TaskId| launch.command.task_of(task.stream()).ok_or_else(bad);
         for wait in command.waits() {
-            let finished = Mark::at_step((wait.task.number() as u32).wrapping_add(1));
+            let finished = Mark::after_step(wait.task.number() as u32);
             launch.barriers.keep(await_mark(launch, rank(wait.task)?, finished))?;
         }
         let mut peers = SmallVec::<[u64; 8]>::new();
@@ -79,7 +82,7 @@ impl Replayer {
         })?;
         self.payload = payload;
         if step.is_awaited {
-            launch.stream.arrive(launch.number, Mark::at_step(step.index.wrapping_add(1)));
+            launch.stream.arrive(launch.number, Mark::after_step(step.index));
         }
         Ok(())
     }
@@ -118,12 +121,6 @@ impl Replayer {
             launch.barriers.keep(task.barriers.leave(&task))?;
         }
         Ok(())
-    }
-
-    fn await_chip(&mut self, launch: &Running<'_>, work: &mut Operations) {
-        if std::mem::take(&mut self.is_busy) {
-            work.finish(launch.worker);
-        }
     }
 }
 

@@ -11,7 +11,7 @@ use std::cell::Cell;
 use std::sync::atomic::AtomicU64;
 
 use chipfork_worker::protocol::{
-    BODY_WORDS, Command, Draft, INJECT_LIMIT, MAX_ARGS, Op, Ranks, TaskId, Wait,
+    BODY_WORDS, Command, Draft, INJECT_LIMIT, MAX_ARGS, Op, Ranks, SHORT_WORDS, TaskId, Wait,
 };
 use chipfork_worker::{Access, Arg, BufferId, Code, ElementType, Result};
 use proptest::collection::vec;
@@ -60,9 +60,14 @@ impl Task {
     }
 
     fn decode(words: &[u64]) -> Result<Self> {
-        let command = memory::at_most(ERROR_BYTES, || Command::decode(words))?;
+        memory::at_most(ERROR_BYTES, || Command::decode(words)).map(Self::from)
+    }
+}
+
+impl From<Command<'_>> for Task {
+    fn from(command: Command<'_>) -> Self {
         assert_eq!(command.signal_value().is_ok(), command.payload.len() == 8);
-        Ok(Self {
+        Self {
             op: command.op,
             operand: command.operand,
             args: command.args().collect(),
@@ -71,7 +76,7 @@ impl Task {
             group: (command.rank)
                 .map(|rank| (rank, command.group().collect(), command.foreign_args().collect())),
             waits: command.waits().collect(),
-        })
+        }
     }
 }
 
@@ -95,12 +100,16 @@ fn place(words: &[u64], gap: usize) -> Vec<u64> {
 fn receive(shared: &[u64]) -> Result<Task> {
     let shared = atomics(shared);
     let (body, arena) = shared.split_at(BODY_WORDS);
-    let mut words = vec![u64::MAX];
+    let (mut short, mut long) = ([u64::MAX; SHORT_WORDS], vec![u64::MAX]);
     // A growing vector holds its old words beside up to twice as many.
     let limit = 3 * size_of_val(&shared[..]) + ERROR_BYTES;
     let peeked = Command::peek(body);
-    memory::at_most(limit, || Command::fetch(body, arena, &mut words))?;
-    let task = Task::decode(&words)?;
+    let taken = memory::at_most(limit, || Command::take(body, arena, &mut short, &mut long));
+    let taken = taken.map(Task::from);
+    // The short way must agree with the general one.
+    let fetched = Command::fetch(body, arena, &mut long).and_then(|()| Task::decode(&long));
+    assert_eq!(taken.as_ref().ok(), fetched.as_ref().ok());
+    let task = taken?;
     assert_eq!(peeked, Some((task.op, task.operand)));
     Ok(task)
 }
@@ -124,7 +133,7 @@ prop_compose! {
     fn task()(
         op in select(&[
             Op::Kernel, Op::Copy, Op::Fill, Op::Inject, Op::WaitValue, Op::WriteValue,
-            Op::ReadFile, Op::WriteFile, Op::Collective, Op::Service,
+            Op::ReadFile, Op::WriteFile, Op::Collective, Op::Service, Op::Launch, Op::Replay,
         ]),
         operand in any::<u32>(),
         args in vec(arg(), 0..16),

@@ -453,6 +453,12 @@ impl<'a> Command<'a> {
         self.tasks.iter().map(|&word| TaskId(word))
     }
 
+    /// The task of one `rank` of its group.
+    #[inline]
+    pub fn task_of(&self, rank: usize) -> Option<TaskId> {
+        self.tasks.get(rank).map(|&word| TaskId(word))
+    }
+
     /// The tasks that it follows.
     #[inline]
     pub fn waits(&self) -> impl Iterator<Item = Wait> + use<'a> {

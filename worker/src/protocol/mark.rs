@@ -17,6 +17,12 @@ impl Mark {
         Self(u64::from(step) << STEP_SHIFT)
     }
 
+    /// The end of a step that another stream waits for.
+    #[inline]
+    pub fn after_step(step: u32) -> Self {
+        Self::at_step(step.wrapping_add(1))
+    }
+
     /// One barrier further.
     #[inline]
     pub fn next_barrier(self) -> Self {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
-use super::Draft;
+use super::{Draft, MAX_STEPS};
 use crate::{Error, Result};
 
 /// A place in a step's payload where one of the launch's inputs belongs.
@@ -86,6 +86,12 @@ pub struct ReplayPayload<'a> {
 }
 
 impl<'a> ReplayPayload<'a> {
+    /// The stream's steps, for [`Step::fetch`].
+    pub fn list<'b>(&self, arena: &'b [AtomicU64]) -> Result<&'b [AtomicU64]> {
+        let rest = arena.get(self.start as usize..);
+        rest.and_then(|rest| rest.get(..self.len as usize)).ok_or_else(malformed)
+    }
+
     /// Its bytes.
     pub fn encode(&self) -> SmallVec<[u8; 128]> {
         let header = [self.start, self.len, self.steps.into()];
@@ -107,6 +113,9 @@ impl<'a> ReplayPayload<'a> {
             (input, rest) =
                 after.split_at_checked(u32::from_ne_bytes(*len) as usize).ok_or_else(malformed)?;
             inputs.push(input);
+        }
+        if !rest.is_empty() || steps > MAX_STEPS as u64 {
+            return Err(malformed());
         }
         Ok(Self { start, len, steps: steps as u32, inputs })
     }
