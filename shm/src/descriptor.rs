@@ -19,14 +19,13 @@ pub fn file_size_limit() -> u64 {
 }
 
 /// Refuses a size that the kernel would answer with SIGXFSZ.
-pub(crate) fn check_file_size(len: u64) -> io::Result<()> {
+pub fn check_file_size(len: u64) -> io::Result<()> {
     let limit = file_size_limit();
     if len <= limit {
         return Ok(());
     }
-    let message = format!(
-        "it needs a file of {len} bytes in memory, and the limit is {limit}; raise `ulimit -f`"
-    );
+    let message =
+        format!("it needs a file of {len} bytes, and the limit is {limit}; raise `ulimit -f`");
     Err(io::Error::new(io::ErrorKind::FileTooLarge, message))
 }
 

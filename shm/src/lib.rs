@@ -24,7 +24,8 @@ mod wait;
 
 pub use arena::{Arena, ArenaFull, BASE_ALIGNMENT, Block};
 pub use descriptor::{
-    Notifier, above_stdio, file_size_limit, random_u64, seal_future_writes, sealed_file,
+    Notifier, above_stdio, check_file_size, file_size_limit, random_u64, seal_future_writes,
+    sealed_file,
 };
 pub use doorbell::{Doorbell, Threshold};
 pub use fork_guard::ForkGuard;

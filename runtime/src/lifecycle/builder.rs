@@ -208,7 +208,8 @@ impl Builder {
     /// Records every task, copy, wait, refusal and restart in a timeline at `path`, which Perfetto
     /// opens. The file is replaced at the start, and whole after the close.
     ///
-    /// The start gives `IO` if it cannot be made, and the close if it could not be written.
+    /// The start gives `IO` if it cannot be made. On a full disk, or at `ulimit -f`, the timeline
+    /// ends and tasks go on; the close then gives `IO` or `LIMIT_EXCEEDED`.
     pub fn trace(mut self, path: impl Into<PathBuf>) -> Self {
         self.trace = Some(path.into());
         self

@@ -40,6 +40,7 @@ scenarios! { STARTS =>
 
     a_copy_that_uses_the_runtime_is_refused,
     a_copy_that_drops_everything_harms_nothing,
+    a_copy_that_drops_a_graph_or_a_recording_harms_neither,
     a_copy_may_start_its_own_runtime,
     a_living_copy_does_not_delay_close,
     a_copy_counts_only_its_own_threads,
@@ -59,6 +60,8 @@ scenarios! { STARTS =>
     only_the_supervisor_raises_its_descriptor_limit,
 
     a_small_dev_shm_refuses_at_allocation,
+    a_trace_ends_at_the_file_size_limit,
+    a_trace_ends_on_a_full_disk,
 }
 
 scenarios! { ["exec"] =>

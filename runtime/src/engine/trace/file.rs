@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use chipfork_shm::check_file_size;
 use chipfork_worker::protocol::trace_clock;
 use chipfork_worker::{Error, Result};
 use serde_json::{Value, json};
@@ -24,6 +25,8 @@ pub(super) struct Track {
 pub(crate) struct TraceFile {
     file: File,
     path: PathBuf,
+    /// The bytes in the file, and those that come next.
+    len: u64,
     batch: Vec<u8>,
     has_events: bool,
     /// Time 0, by the trace's clock.
@@ -45,10 +48,12 @@ impl TraceFile {
                 "a trace needs a regular file, and {path:?} is none"
             )));
         }
-        let mut file = File::create(&path).map_err(|cause| cannot_write(&path, cause))?;
-        file.write_all(b"[").map_err(|cause| cannot_write(&path, cause))?;
-        let origin = trace_clock();
-        Ok(Self { file, path, batch: Vec::new(), has_events: false, origin, failure: None })
+        let file = File::create(&path).map_err(|cause| cannot_write(&path, cause))?;
+        let (batch, origin) = (b"[".into(), trace_clock());
+        let mut trace =
+            Self { file, path, len: 0, batch, has_events: false, origin, failure: None };
+        trace.flush();
+        trace.failure.take().map_or(Ok(trace), Err)
     }
 
     fn microseconds(&self, time: u64) -> f64 {
@@ -107,9 +112,16 @@ impl TraceFile {
     }
 
     pub(super) fn flush(&mut self) {
-        if self.failure.is_none() {
-            let written = self.file.write_all(&self.batch);
-            self.failure = written.err().map(|cause| cannot_write(&self.path, cause));
+        if self.failure.is_none() && !self.batch.is_empty() {
+            let len = self.len + self.batch.len() as u64;
+            match check_file_size(len).and_then(|()| self.file.write_all(&self.batch)) {
+                Ok(()) => self.len = len,
+                Err(cause) => {
+                    // A full disk may have taken half an event.
+                    let _ = self.file.set_len(self.len);
+                    self.failure = Some(cannot_write(&self.path, cause));
+                }
+            }
         }
         self.batch.clear();
     }

@@ -16,6 +16,7 @@ use crate::support::{
 crate::scenarios![
     a_copy_that_uses_the_runtime_is_refused,
     a_copy_that_drops_everything_harms_nothing,
+    a_copy_that_drops_a_graph_or_a_recording_harms_neither,
     a_copy_may_start_its_own_runtime,
     a_living_copy_does_not_delay_close,
     a_copy_counts_only_its_own_threads,
@@ -66,7 +67,9 @@ fn a_copy_that_uses_the_runtime_is_refused(start: Start) {
     let (host, device) = (runtime.fork_shm_from(&[7u32]).unwrap(), chip.device_malloc(1).unwrap());
     let (window, state) = (chip.vmm_window::<u32>(1, &[]).unwrap(), chip.state::<()>().unwrap());
     let (signal, events) = (runtime.signal().unwrap(), runtime.events().unwrap());
-    let gate = Gate::new(&runtime);
+    let recording = runtime.record().unwrap();
+    chip.fill(&host, 9).unwrap();
+    let (graph, gate) = (recording.finish().unwrap(), Gate::new(&runtime));
     let (running, queued) = (gate.hold(chip), chip.submit(&kernel, (&host, &device)).unwrap());
     in_copy((), |()| {
         assert_refused(runtime.fork_shm::<u8>(1));
@@ -78,6 +81,8 @@ fn a_copy_that_uses_the_runtime_is_refused(start: Start) {
         assert_refused(runtime.events());
         assert_refused(chip.submit(&kernel, (&host, &device)));
         assert_refused(group.submit(&nothing, [(), ()]));
+        assert_refused(runtime.record());
+        assert_refused(graph.launch(&[]));
         assert_refused(chip.device_malloc::<u8>(1));
         assert_refused(chip.vmm_window::<u8>(1, &[]));
         assert_refused(chip.write_value(&signal, 1));
@@ -127,6 +132,20 @@ fn a_copy_that_drops_everything_harms_nothing(start: Start) {
     task.wait().unwrap();
     assert!(buffers.iter().all(|buffer| buffer.to_vec().unwrap() == vec![7; len]));
     assert!(exists(buffers[1].name().unwrap()));
+    exercise(&runtime);
+}
+
+fn a_copy_that_drops_a_graph_or_a_recording_harms_neither(start: Start) {
+    let runtime = start.runtime();
+    let (chip, word) = (runtime.chip(0).unwrap(), runtime.fork_shm::<u32>(1).unwrap());
+    let recording = runtime.record().unwrap();
+    chip.fill(&word, 7).unwrap();
+    let recording = in_copy(recording, drop);
+    let recording = in_copy(recording, |recording| assert_refused(recording.finish()));
+    let graph = in_copy(recording.finish().unwrap(), drop);
+    assert_eq!(word.to_vec().unwrap(), [0]);
+    graph.launch(&[]).unwrap().wait().unwrap();
+    assert_eq!(word.to_vec().unwrap(), [7]);
     exercise(&runtime);
 }
 

@@ -11,6 +11,7 @@ mod resident;
 mod signals;
 mod streams;
 mod support;
+mod traces;
 
 use support::Start;
 
@@ -44,6 +45,7 @@ fn main() {
         resident::SCENARIOS,
         signals::SCENARIOS,
         streams::SCENARIOS,
+        traces::SCENARIOS,
     ];
     let scenario = tables.into_iter().flatten().find(|(other, _)| *other == name);
     mounts::follow_environment();

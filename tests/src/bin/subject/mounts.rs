@@ -36,7 +36,7 @@ fn enter_mount_namespace() -> io::Result<()> {
     mount(c"none", c"/", libc::MS_REC | libc::MS_PRIVATE, c"")
 }
 
-fn mount_dev_shm(source: &CStr, flags: libc::c_ulong, options: &CStr) {
+pub fn mount_dev_shm(source: &CStr, flags: libc::c_ulong, options: &CStr) {
     let mounted = enter_mount_namespace().and_then(|()| mount(source, c"/dev/shm", flags, options));
     mounted.unwrap_or_else(|cause| skip(&format!("no private mount namespace: {cause}")));
 }
