@@ -76,7 +76,9 @@ impl Display for StreamSnapshot {
 
 impl Display for TaskSnapshot {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        write!(out, "#{} {}: {}", self.number, quoted(&self.name), self.state)
+        write!(out, "#{} ", self.number)?;
+        self.step.iter().try_for_each(|step| write!(out, "step {step} of a graph, "))?;
+        write!(out, "{}: {}", quoted(&self.name), self.state)
     }
 }
 

@@ -73,6 +73,10 @@ pub struct TaskSnapshot {
     pub number: u64,
     /// The kernel's name, or the operation's, such as `copy`. It may hold any character.
     pub name: String,
+    /// For a graph's launch that is under way: the step that this stream is at, from 0. The name
+    /// and the state are then that step's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<u32>,
     /// What it is doing, or how it ended.
     #[serde(flatten)]
     pub state: TaskState,

@@ -4,7 +4,9 @@
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use chipfork_shm::{Arena, Completion};
-use chipfork_worker::protocol::{Command, Lane, Op, Plane, Status, StreamPlane, TaskId};
+use chipfork_worker::protocol::{
+    Command, Lane, Mark, Op, Plane, ReplayPayload, Status, Step, StreamPlane, TaskId,
+};
 
 use super::{StreamSnapshot, TaskSnapshot, TaskState};
 
@@ -72,13 +74,22 @@ impl StreamReader<'_> {
 
     /// Nothing, if it has ended by now: only then can its slot have been reused.
     fn current(&self, number: u64) -> Option<TaskSnapshot> {
-        let task = TaskSnapshot { number, name: self.name(number)?, state: self.activity(number)? };
+        let (name, mut words) = (self.name(number)?, Vec::new());
+        let fetched = Command::fetch(&self.copy_of_slot(number)?, self.arena, &mut words);
+        let command = fetched.and_then(|()| Command::decode(&words)).ok();
+        let mut task = command.and_then(|launch| self.step(number, &launch)).unwrap_or_else(|| {
+            TaskSnapshot { number, name, step: None, state: self.activity(number, command) }
+        });
+        if self.stream.claims.is_stopping(number) {
+            task.state = TaskState::Stopping;
+        }
         self.is_still_pending(number).then_some(task)
     }
 
     /// Nothing, if its slot is the next to be reused: a slot's number is written after its body.
     fn recent(&self, number: u64) -> Option<TaskSnapshot> {
-        let task = TaskSnapshot { number, name: self.name(number)?, state: self.outcome(number) };
+        let (name, state) = (self.name(number)?, self.outcome(number));
+        let task = TaskSnapshot { number, name, step: None, state };
         fence(Ordering::Acquire);
         (!self.is_published(number.saturating_add(self.slots() - 1))).then_some(task)
     }
@@ -104,25 +115,42 @@ impl StreamReader<'_> {
         }
     }
 
-    fn activity(&self, number: u64) -> Option<TaskState> {
+    fn activity(&self, number: u64, command: Option<Command<'_>>) -> TaskState {
         let claims = &self.stream.claims;
-        if claims.is_withdrawn(number) {
-            return Some(TaskState::Skipped);
-        }
-        if claims.is_stopping(number) {
-            return Some(TaskState::Stopping);
-        }
-        let mut words = Vec::new();
-        let fetched = Command::fetch(&self.copy_of_slot(number)?, self.arena, &mut words);
-        let command = fetched.and_then(|()| Command::decode(&words));
-        Some(match (claims.has_started(number), command) {
-            (true, Ok(command)) => self.barrier(number, &command).unwrap_or(TaskState::Running),
-            (true, Err(_)) => TaskState::Running,
-            (false, Ok(command)) => self
+        match (claims.has_started(number), command) {
+            _ if claims.is_withdrawn(number) => TaskState::Skipped,
+            (true, command) => command
+                .and_then(|command| self.barrier(self.stream.mark(number), command.group()))
+                .unwrap_or(TaskState::Running),
+            (false, Some(command)) => self
                 .awaited_task(&command)
                 .or_else(|| self.awaited_signal(&command))
                 .unwrap_or(TaskState::Ready),
-            (false, Err(_)) => TaskState::Unreadable,
+            (false, None) => TaskState::Unreadable,
+        }
+    }
+
+    /// Nothing, unless the task is a graph's `launch` that has started and has steps left.
+    fn step(&self, number: u64, launch: &Command<'_>) -> Option<TaskSnapshot> {
+        if launch.op != Op::Replay || !self.stream.claims.has_started(number) {
+            return None;
+        }
+        let mut list = ReplayPayload::decode(launch.payload).ok()?.list(self.arena).ok()?;
+        let (mark, mut words) = (self.stream.mark(number), Vec::new());
+        let mut steps = std::iter::from_fn(|| Step::fetch(&mut list, &mut words).ok());
+        let step = steps.find(|step| step.index >= mark.step())?;
+        let command = Command::decode(step.parts(&words).1).ok()?;
+        let awaited = command.waits().find_map(|wait| {
+            let peer = launch.task_of(wait.task.stream())?;
+            let reached = self.stream_of(peer)?.mark(peer.number());
+            self.waits_for(peer).filter(|_| reached < Mark::after_step(wait.task.number() as u32))
+        });
+        let peers = command.group().filter_map(|rank| launch.task_of(rank.stream()));
+        Some(TaskSnapshot {
+            number,
+            name: self.plane.task_name(command.op, command.operand),
+            step: Some(step.index),
+            state: awaited.or_else(|| self.barrier(mark, peers)).unwrap_or(TaskState::Running),
         })
     }
 
@@ -144,16 +172,16 @@ impl StreamReader<'_> {
     }
 
     fn awaited_task(&self, command: &Command<'_>) -> Option<TaskState> {
-        command.waits().find_map(|wait| {
-            let (stream, task) = (self.stream_of(wait.task)?, wait.task.number());
-            let awaited = StreamReader { stream, ..*self }.name(task)?;
-            (!stream.timeline.reached(task)).then(|| TaskState::WaitsForTask {
-                worker: self.plane.layout.worker_id(stream.worker),
-                stream: index_of(stream),
-                task,
-                task_name: awaited,
-            })
-        })
+        command.waits().find_map(|wait| self.waits_for(wait.task))
+    }
+
+    /// Nothing, if that task has ended.
+    fn waits_for(&self, task: TaskId) -> Option<TaskState> {
+        let (stream, task) = (self.stream_of(task)?, task.number());
+        let task_name = StreamReader { stream, ..*self }.name(task)?;
+        let (worker, index) = (self.plane.layout.worker_id(stream.worker), index_of(stream));
+        let state = TaskState::WaitsForTask { worker, stream: index, task, task_name };
+        (!stream.timeline.reached(task)).then_some(state)
     }
 
     fn awaited_signal(&self, command: &Command<'_>) -> Option<TaskState> {
@@ -162,15 +190,16 @@ impl StreamReader<'_> {
         (value < wanted).then_some(TaskState::WaitsForSignal { signal, wanted, value })
     }
 
-    fn barrier(&self, number: u64, command: &Command<'_>) -> Option<TaskState> {
-        let mark = command.rank.map(|_| self.stream.mark(number))?;
+    fn barrier(&self, mark: Mark, peers: impl Iterator<Item = TaskId>) -> Option<TaskState> {
         let barrier = Some(mark.barriers()).filter(|entered| *entered > 0)?;
         let absent = |peer: TaskId| {
             let stream = self.stream_of(peer)?;
             let is_absent = stream.mark(peer.number()) < mark;
             is_absent.then(|| self.plane.layout.worker_id(stream.worker))
         };
-        let missing: Vec<_> = command.group().filter_map(absent).collect();
+        let mut missing: Vec<_> = peers.filter_map(absent).collect();
+        // A launch may have several streams on one worker.
+        missing.dedup();
         (!missing.is_empty()).then_some(TaskState::WaitsAtBarrier { barrier, missing })
     }
 }

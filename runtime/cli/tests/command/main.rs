@@ -3,6 +3,7 @@
 mod check;
 mod doctor;
 mod forged;
+mod graphs;
 mod processes;
 mod support;
 mod tasks;
