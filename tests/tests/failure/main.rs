@@ -9,6 +9,7 @@ mod faults;
 mod groups;
 mod hooks;
 mod kill_points;
+mod launches;
 mod memory;
 mod overwriting;
 mod randomness;

@@ -127,6 +127,17 @@ fn busy_work(rig: &Rig) -> chipfork::Result<Vec<Task<()>>> {
     let group = rig.group(0..2)?.with_deadline(5 * BRIEF);
     tasks.extend(group.all_reduce(&buffers, ReduceOp::Sum)?.into_ranks());
     tasks.push(hurried(second).wait_value(&rig.signal()?, 1)?);
+    // A graph's steps lie in the arena.
+    let mut recording = rig.record()?;
+    let value = recording.input();
+    let set = rig.kernel(|x: &mut [i32], value: i32| x.fill(value))?;
+    for _ in 0..20 {
+        first.submit(&set, (&buffers[0], value))?;
+        rig.group(0..2)?.all_reduce(&buffers, ReduceOp::Sum)?;
+    }
+    let graph = recording.finish()?.with_deadline(5 * BRIEF);
+    tasks.extend(graph.launch(&[value.set(&1)])?.into_ranks());
+    rig.inspect()?;
     // Parameters that spill into the arena, and a reply that needs the pipe.
     host.submit(&rig.kernel(|bytes: Vec<u8>| bytes)?, (vec![1; 5000],))?.wait_timeout(BRIEF).ok();
     buffers[1].wait_timeout(Access::Read, BRIEF).ok();
@@ -135,12 +146,14 @@ fn busy_work(rig: &Rig) -> chipfork::Result<Vec<Task<()>>> {
 
 fn survive(pattern: Pattern, target: Target, forever: bool) {
     let policy = RestartPolicy::worker().budget(u32::MAX, AGES).backoff(BRIEF, BRIEF);
+    let directory = tempfile::tempdir().unwrap();
+    let (proof, trace) = (directory.path().join("proof"), directory.path().join("trace"));
+    let is_traced = target == Target::Memory;
     let rig = rig_with(2, 2, |rig| {
+        let rig = if is_traced { rig.trace(&trace) } else { rig };
         rig.arena_bytes(1 << 20).ring_slots(8).streams_per_chip(2).restart(policy).stop_grace(BRIEF)
     });
     let (events, supervisor) = (rig.events().unwrap(), rig.supervisor_pid().unwrap());
-    let directory = tempfile::tempdir().unwrap();
-    let proof = directory.path().join("proof");
     let chips = rig.chips().iter().map(|chip| &**chip);
     for worker in rig.hosts().iter().chain(chips) {
         outcome(&worker.submit(&rig.kernel(forbid_core_files).unwrap(), ()).unwrap()).unwrap();
@@ -163,6 +176,11 @@ fn survive(pattern: Pattern, target: Target, forever: bool) {
     assert_eq!(process::state(supervisor), None);
     for event in events {
         assert!(!matches!(event, Event::Died { will_be_replaced: false, .. }), "{event:?}");
+    }
+    if is_traced {
+        let events: Vec<serde_json::Value> =
+            serde_json::from_slice(&std::fs::read(trace).unwrap()).unwrap();
+        assert!(events.iter().any(|event| event["cat"] == "graph"), "{pattern:?}");
     }
 }
 

@@ -7,7 +7,7 @@ use chipfork_tests::{Gate, PATIENCE, Rig, assert_says, eventually, failure};
 
 use crate::support::{
     BRIEF, all_threads_are, cut_short, fill_across_gate, first_cause, incarnation, outcome,
-    serving, sum, touch, while_blocked,
+    rig_with, serving, sum, touch, while_blocked,
 };
 
 #[test]
@@ -139,4 +139,20 @@ fn no_wake_up_is_lost_while_either_side_is_falling_asleep() {
         outcome(&rig.host(0).unwrap().submit(&kernel, (pause(),)).unwrap()).unwrap();
         assert!(began.elapsed() < PATIENCE, "only the timeout woke the waiter");
     }
+}
+
+/// On a large ring, a submitter would rather wait until half of it has emptied.
+#[test]
+fn a_submit_to_a_full_ring_returns_though_a_queued_task_waits_for_the_submitter() {
+    const SLOTS: usize = 256;
+    let rig = rig_with(1, 0, |rig| rig.ring_slots(SLOTS));
+    let (host, gate, signal) = (rig.host(0).unwrap(), Gate::new(&rig), rig.signal().unwrap());
+    let idle = rig.kernel(|| ()).unwrap();
+    gate.hold(host);
+    host.wait_value(&signal, 1).unwrap();
+    (2..SLOTS).for_each(|_| drop(host.submit(&idle, ()).unwrap()));
+    let last = while_blocked(|| host.submit(&idle, ()).unwrap(), || gate.open());
+    assert!(!last.is_finished());
+    signal.set(1).unwrap();
+    outcome(&last).unwrap();
 }

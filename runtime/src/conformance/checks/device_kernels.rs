@@ -25,13 +25,20 @@ impl Accumulate {
 
     /// `y = 3 * y + x`, for two buffers of one length.
     fn launch(&self, stream: &Stream, x: &Buffer<u32>, y: &Buffer<u32>) -> Result<Task<()>> {
+        self.launch_with(stream, x, y, LaunchArg::value(&3u32))
+    }
+
+    /// `y = factor * y + x`, where `factor` stands for a `u32`.
+    fn launch_with(
+        &self,
+        stream: &Stream,
+        x: &Buffer<u32>,
+        y: &Buffer<u32>,
+        factor: LaunchArg<'_>,
+    ) -> Result<Task<()>> {
         let count = x.len().min(y.len()) as u64;
-        let arguments = [
-            LaunchArg::read(x),
-            LaunchArg::read_write(y),
-            LaunchArg::value(&3u32),
-            LaunchArg::value(&count),
-        ];
+        let arguments =
+            [LaunchArg::read(x), LaunchArg::read_write(y), factor, LaunchArg::value(&count)];
         // SAFETY: these are its parameters, and it touches `count` elements of each.
         unsafe {
             stream.launch(&self.0, Grid::covering((count as u32).max(1), THREADS), &arguments)
@@ -128,6 +135,30 @@ pub(super) fn order(bench: &Bench<'_>) -> Verdict {
         })?;
         tasks.into_iter().try_for_each(Task::wait)?;
         holds("after launches and fills in turn", &y, &[expected; 4096])?;
+    }
+    Ok(())
+}
+
+/// Launches that take a graph's inputs, between fills, on one stream and then on two.
+pub(super) fn graph(bench: &Bench<'_>) -> Verdict {
+    const STEPS: u32 = 8;
+    let (accumulate, streams) =
+        (Accumulate::new(bench)?, [bench.chip.stream(0)?, bench.chip.stream(1)?]);
+    let (x, y) = (bench.chip.device_malloc(4096)?, bench.chip.device_malloc(4096)?);
+    let mut recording = bench.runtime.record()?;
+    let factors = [recording.input::<u32>(), recording.input()];
+    for step in 0..STEPS {
+        let stream = &streams[if step >= STEPS / 2 { step as usize % 2 } else { 0 }];
+        stream.fill(&x, step + 1)?;
+        accumulate.launch_with(stream, &x, &y, LaunchArg::input(factors[step as usize % 2]))?;
+    }
+    let (graph, mut expected) = (recording.finish()?, 0u32);
+    for values in [[3, 5], [7, 11]] {
+        graph.launch(&[0, 1].map(|index| factors[index].set(&values[index])))?.wait()?;
+        for step in 0..STEPS {
+            expected = expected.wrapping_mul(values[step as usize % 2]).wrapping_add(step + 1);
+        }
+        holds("after a graph of launches", &y, &[expected; 4096])?;
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ mod collectives;
 mod copies;
 mod deaths;
 mod device_kernels;
+mod graphs;
 mod host_kernels;
 mod memory;
 mod streams;
@@ -85,6 +86,7 @@ pub(super) const ALL: &[Case] = &[
     case("streams.dependencies", streams::dependencies),
     case("streams.independence", streams::independence),
     case("streams.signals", streams::signals),
+    case("graphs.replay", graphs::replay),
     case("windows.growth", windows::growth).needs(WINDOWS),
     case("windows.export", windows::export).needs(WINDOWS),
     case("windows.grants", windows::grants).needs(WINDOWS).on(Scope::Pair),
@@ -99,6 +101,7 @@ pub(super) const ALL: &[Case] = &[
     case("device_kernels.unaligned", device_kernels::unaligned).needs(SOURCE),
     case("device_kernels.grid", device_kernels::grid).needs(SOURCE),
     case("device_kernels.order", device_kernels::order).needs(SOURCE),
+    case("device_kernels.graph", device_kernels::graph).needs(SOURCE),
     case("device_kernels.compile_error", device_kernels::compile_error).needs(SOURCE),
     case("device_kernels.bad_module", device_kernels::bad_module).needs(MODULES),
     case("collectives.host_memory", collectives::on_host_memory).on(Scope::Group),

@@ -4,6 +4,7 @@ mod calls;
 mod conformance;
 mod devices;
 mod faults;
+mod graphs;
 mod host_functions;
 mod launches;
 mod leaks;
