@@ -4,6 +4,9 @@
 //! [`Device::allocate`] and [`Queue::copy`]. Fills, reductions and file transfers are then staged
 //! through host memory, and all else gives `NOT_SUPPORTED` until it is implemented and stated in
 //! its [`Capabilities`](crate::Capabilities).
+//!
+//! A method's error, with its code, fails the task or allocation that called it. One from
+//! [`Backend::open`] fails the worker's start, and one from waiting for a [`Queue`] ends the worker.
 
 #[cfg(feature = "cuda")]
 pub use chipfork_worker::backend::Cuda;

@@ -19,9 +19,11 @@
 //! ```
 //!
 //! Start at [`Runtime`]. Work is submitted to a [`Stream`] or a [`Group`], on [`Buffer`]s and
-//! [`Window`]s. Every failure is an [`Error`] with a [`Code`].
+//! [`Window`]s. Every failure is an [`Error`] with a [`Code`]. Besides the errors that it lists, a
+//! call can give those of [any call](Runtime#errors).
 //!
 //! Whatever this documentation does not show is not public API, even where the compiler allows it.
+#![warn(clippy::missing_errors_doc)]
 
 pub mod backend;
 #[cfg(feature = "conformance")]

@@ -84,11 +84,17 @@ fn arm(worker: &Worker, arming: Arming) -> Result<()> {
 }
 
 /// Makes the worker's next step of this kind fail, once. Several faults wait their turn.
+///
+/// # Errors
+/// Only those of [any call](crate::Runtime#errors).
 pub fn fail_next(worker: &Worker, site: Site, fault: Fault) -> Result<()> {
     arm(worker, Arming::Fail(site, fault.into_error()))
 }
 
 /// Has the worker die by SIGKILL when it next reaches `point`.
+///
+/// # Errors
+/// Only those of [any call](crate::Runtime#errors).
 pub fn kill_at(worker: &Worker, point: KillPoint) -> Result<()> {
     arm(worker, Arming::Kill(point))
 }
@@ -100,6 +106,9 @@ pub fn kill_point(context: &Context<'_>, name: &str) {
 
 /// Holds each of the chip's copies to or from a peer half-way, with its copy engine: it adds 1 to
 /// `entered`, and goes on once `open` is not 0. Keep both signals until [`disarm`].
+///
+/// # Errors
+/// Only those of [any call](crate::Runtime#errors).
 pub fn gate_peer_copies(chip: &Chip, entered: &Signal, open: &Signal) -> Result<()> {
     arm(
         chip,
@@ -111,16 +120,25 @@ pub fn gate_peer_copies(chip: &Chip, entered: &Signal, open: &Signal) -> Result<
 }
 
 /// Makes the worker move at most `bytes` in one system call of a file transfer.
+///
+/// # Errors
+/// Only those of [any call](crate::Runtime#errors).
 pub fn cap_file_calls(worker: &Worker, bytes: u64) -> Result<()> {
     arm(worker, Arming::CapFileCalls(bytes))
 }
 
 /// Forgets all that was prepared in the worker.
+///
+/// # Errors
+/// Only those of [any call](crate::Runtime#errors).
 pub fn disarm(worker: &Worker) -> Result<()> {
     arm(worker, Arming::Disarm)
 }
 
 /// What the worker's import registry holds, once it has heard of all frees so far.
+///
+/// # Errors
+/// Only those of [any call](crate::Runtime#errors).
 pub fn resources(worker: &Worker) -> Result<Resources> {
     worker.serve(&Service::Resources)
 }
@@ -140,6 +158,9 @@ pub struct Allocation {
 }
 
 /// Every buffer that has memory, oldest first.
+///
+/// # Errors
+/// Only those of [any call](crate::Runtime#errors).
 pub fn allocations(runtime: &Runtime) -> Result<Vec<Allocation>> {
     let mut locked = runtime.core.lock()?;
     let entries = locked.live_entries();

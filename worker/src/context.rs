@@ -197,11 +197,17 @@ impl<'a> Context<'a> {
 
     /// Where buffer argument `position` lies, for the chip and for the CPU, to hand to a library.
     /// It is valid until the task ends, for the access that it was submitted with.
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` if there is none; the driver's error if it cannot register host memory.
     pub fn span(&self, position: usize) -> Result<Span> {
         self.task.device_span(self.unbound(position)?)
     }
 
     /// As [`Self::arg`] and [`Self::span`], for the buffer bound as `name`.
+    ///
+    /// # Errors
+    /// As [`Self::span`].
     pub fn bound_span(&self, name: &str) -> Result<(Arg, Span)> {
         let position = self.bound_position(name)?;
         Ok((self.task.command.arg(position), self.task.device_span(position)?))
@@ -211,6 +217,9 @@ impl<'a> Context<'a> {
     /// it is freed: for a language whose references can outlive a call. It orders nothing.
     ///
     /// The memory is then given back with the worker's next allocation or free.
+    ///
+    /// # Errors
+    /// `POISONED` if a thread of this worker has panicked while it changed its mappings.
     pub fn keep_mapped(&self, buffer: BufferId) -> Result<KeptMapping> {
         Ok(KeptMapping { _keeper: self.task.worker.registry()?.keep(buffer) })
     }

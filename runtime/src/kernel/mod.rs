@@ -80,7 +80,8 @@ impl Runtime {
     /// its task fails with `KERNEL_FAILED`, and the worker lives.
     ///
     /// # Errors
-    /// `NOT_SUPPORTED` for a closure that captures, or a function pointer.
+    /// `NOT_SUPPORTED` for a closure that captures, or a function pointer; `LIMIT_EXCEEDED` if the
+    /// table of kernels is full.
     pub fn kernel<F: Function<M>, M>(&self, function: F) -> Result<Kernel<F::Params, F::Output>> {
         fn load<F: Function<M>, M>(_: &[u8]) -> Result<KernelFn> {
             // SAFETY: registered below, after `check_stateless`.
@@ -92,6 +93,9 @@ impl Runtime {
 
     /// As [`Self::kernel`], for a function that takes its arguments from its [`Context`], and
     /// returns the bytes of its reply.
+    ///
+    /// # Errors
+    /// As [`Self::kernel`].
     pub fn dynamic_kernel<F>(&self, function: F) -> Result<DynamicKernel>
     where
         F: Fn(&Context<'_>) -> Result<Vec<u8>> + Send + Sync + 'static,
@@ -108,6 +112,9 @@ impl Runtime {
 
     /// The same kernel under another `name`, for errors and inspection: for one that runs other code
     /// on request, as an interpreter's does. Each name counts as a kernel.
+    ///
+    /// # Errors
+    /// `LIMIT_EXCEEDED` if the table of kernels is full.
     pub fn rename_kernel(&self, kernel: &DynamicKernel, name: &str) -> Result<DynamicKernel> {
         kernel.check_runtime(&self.core)?;
         let mut locked = self.core.lock()?;

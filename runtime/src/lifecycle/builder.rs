@@ -240,7 +240,8 @@ impl Builder {
     /// start fresh in the workers.
     ///
     /// # Errors
-    /// `START_FAILED` names the worker and its phase. `NOT_SUPPORTED` if a closure captures.
+    /// `START_FAILED` names the worker and its phase. `INVALID_ARGUMENT` or `LIMIT_EXCEEDED` for a
+    /// setting; `NOT_SUPPORTED` if a closure captures, or chipfork is in a shared library.
     pub fn start(mut self) -> Result<Runtime> {
         if let Some(name) = self.inherited_names.first() {
             return Err(kernel::captures(name));
@@ -273,6 +274,9 @@ impl Builder {
 
     /// As [`backend::list_chips`](crate::backend::list_chips), with this builder's environment, start
     /// timeout and supervisor command.
+    ///
+    /// # Errors
+    /// As that function.
     pub fn list_chips<B: Backend>(self, backend: B) -> Result<Vec<ChipInfo>> {
         let environment =
             self.environment.into_iter().filter(|(worker, ..)| worker.is_none()).collect();

@@ -19,6 +19,14 @@ const START_MARGIN: Duration = Duration::from_secs(5);
 /// A supervisor, its workers and their buffers. It can be shared between threads.
 ///
 /// Dropping it closes it, giving tasks a second to finish. Call [`Self::close`] to hear of failures.
+///
+/// # Errors
+/// Any call on a runtime, or on one of its handles, can give:
+///
+/// - `CLOSED` after the close, and in a forked copy of the application.
+/// - `WORKER_DIED` once the supervisor has died, or if it needs a worker that dies or is gone.
+/// - `FOREIGN_RUNTIME` for a buffer, kernel, state or signal of another runtime.
+/// - `CANCELLED` if it waits, and this thread's [interrupt check](crate::set_interrupt_check) says so.
 pub struct Runtime {
     pub(crate) core: Arc<Core>,
     hosts: Vec<Worker>,
@@ -118,12 +126,18 @@ impl Runtime {
     }
 
     /// The supervisor's process.
+    ///
+    /// # Errors
+    /// Only those of [any call](Runtime#errors).
     pub fn supervisor_pid(&self) -> Result<u32> {
         self.core.lock()?.check_open()?;
         Ok(self.core.plane.get(Header::Supervisor) as u32)
     }
 
     /// Subscribes to deaths and replacements from now on.
+    ///
+    /// # Errors
+    /// `CLOSED` in a forked copy of the application.
     pub fn events(&self) -> Result<Events> {
         Ok(Events { receiver: self.core.lock()?.subscribe_to_events(), core: self.core.clone() })
     }
@@ -136,12 +150,18 @@ impl Runtime {
         self.core.sync(None)
     }
 
-    /// As [`Self::sync`], but gives `DEADLINE_EXCEEDED` after `timeout`. The tasks go on.
+    /// As [`Self::sync`], for at most `timeout`. The tasks then go on.
+    ///
+    /// # Errors
+    /// Also `DEADLINE_EXCEEDED` after `timeout`.
     pub fn sync_timeout(&self, timeout: Duration) -> Result<()> {
         self.core.sync(after(timeout))
     }
 
     /// As [`Self::close_within`], with 10 seconds. To wait for longer work, [`Self::sync`] first.
+    ///
+    /// # Errors
+    /// As [`Self::close_within`].
     pub fn close(&self) -> Result<()> {
         self.close_within(CLOSE_GRACE)
     }

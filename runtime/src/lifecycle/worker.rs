@@ -87,6 +87,9 @@ impl Chip {
     }
 
     /// Its free and total memory. Its `DEVICE_MALLOC` buffers and windows count, to the byte.
+    ///
+    /// # Errors
+    /// Only those of [any call](crate::Runtime#errors).
     pub fn memory(&self) -> Result<MemoryInfo> {
         self.serve(&Service::Memory)
     }

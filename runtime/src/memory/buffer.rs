@@ -170,6 +170,9 @@ impl<T: Pod> Buffer<T> {
 
     /// Declares the contents good as they are, after a task that writes them has failed. Tasks
     /// submitted from now on read them whatever became of earlier writers.
+    ///
+    /// # Errors
+    /// `CLOSED` in a forked copy of the application.
     pub fn mark_valid(&self) -> Result<()> {
         self.allocation.core.lock().map(|mut locked| locked.mark_valid(&self.arg(Access::Write)))
     }

@@ -33,6 +33,9 @@ impl Runtime {
     }
 
     /// A `FORK_SHM` buffer that holds a copy of `elements`.
+    ///
+    /// # Errors
+    /// As [`Self::fork_shm`].
     pub fn fork_shm_from<T: Pod>(&self, elements: &[T]) -> Result<Buffer<T>> {
         let buffer = self.fork_shm(elements.len())?;
         buffer.upload(elements).map(|()| buffer)

@@ -26,6 +26,9 @@ pub struct Usage {
 
 impl Runtime {
     /// The buffers of one backing that have memory. A dropped one counts until its last task ends.
+    ///
+    /// # Errors
+    /// `CLOSED` in a forked copy of the application.
     pub fn usage(&self, backing: Backing) -> Result<Usage> {
         let mut usage = Usage::default();
         for (_, entry) in

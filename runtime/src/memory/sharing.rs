@@ -41,6 +41,9 @@ fn backend_tag(chip: &Chip) -> [u8; 16] {
 impl<T: Pod> Window<T> {
     /// A handle to all that is mapped so far, for [`Chip::import_window`].
     ///
+    /// # Errors
+    /// `LIMIT_EXCEEDED` if no descriptor is free.
+    ///
     /// # Safety
     /// Runtimes do not order each other's tasks. While a task uses a range, no holder of the handle
     /// may write it, nor read it if it is being written.
@@ -110,6 +113,9 @@ impl Chip {
 /// for each chunk its length and one byte that carries its descriptor.
 impl WindowHandle {
     /// Sends it to the process at the other end of a blocking `socket`.
+    ///
+    /// # Errors
+    /// `IO` if the socket closes or times out first.
     pub fn send(&self, socket: &UnixStream) -> Result<()> {
         let backend = u128::from_le_bytes(self.backend);
         let header = [

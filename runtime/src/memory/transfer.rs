@@ -21,7 +21,8 @@ impl<T: Pod> Buffer<T> {
     /// Waits for the tasks that write this range, and returns a copy of it. It works on any backing.
     ///
     /// # Errors
-    /// `UPSTREAM_FAILED` if a writer failed; `BACKING_LOST` if the memory died with its worker.
+    /// `UPSTREAM_FAILED` if a writer failed; `BACKING_LOST` if the memory died with its worker;
+    /// `BUFFER_BUSY` if a view is in the way; `OUT_OF_MEMORY` if there is no room to copy it.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         let mut elements = Vec::new();
         elements.try_reserve_exact(self.len).map_err(|cause| {
@@ -32,6 +33,9 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// As [`Self::to_vec`], into a slice of the same length.
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` if the lengths differ. Else as [`Self::to_vec`].
     pub fn download(&self, destination: &mut [T]) -> Result<()> {
         self.check_len(destination.len())?;
         self.download_with(|range, piece| destination[range].copy_from_slice(piece))
@@ -39,6 +43,9 @@ impl<T: Pod> Buffer<T> {
 
     /// Waits for the tasks that use this range, and overwrites it with a slice of the same length,
     /// which makes it valid again. It works on any backing.
+    ///
+    /// # Errors
+    /// As [`Self::download`], but never `UPSTREAM_FAILED`.
     pub fn upload(&self, source: &[T]) -> Result<()> {
         self.check_len(source.len())?;
         let Some(owner) = self.service_stream()? else {
@@ -106,6 +113,9 @@ fn staging<T: Pod>(core: &Arc<Core>, len: usize) -> Result<Buffer<T>> {
 impl Runtime {
     /// Copies between any two buffers of one length through host memory, and waits for it. This is
     /// the way between two chips' `DEVICE_MALLOC` buffers, which no one worker can reach.
+    ///
+    /// # Errors
+    /// `ALIASED_WRITE` if the two overlap. Else as [`Buffer::download`].
     pub fn copy_staged<T: Pod>(&self, source: &Buffer<T>, destination: &Buffer<T>) -> Result<()> {
         destination.check_len(source.len())?;
         if [source, destination]

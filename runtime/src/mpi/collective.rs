@@ -30,6 +30,9 @@ impl Cluster {
     /// Each node reduces its own chips' as [`Group::all_reduce`](crate::Group::all_reduce) does, and
     /// the results are then combined in node order by the same rules. So every rank gets the same
     /// bits, in every run with the same numbers of chips.
+    ///
+    /// # Errors
+    /// As [`Cluster`] says: any node's error from the same call on its [`Group`](crate::Group).
     pub fn all_reduce<T: Pod>(
         &self,
         buffers: &[impl AsRef<Buffer<T>>],
@@ -55,6 +58,9 @@ impl Cluster {
 
     /// Gives every rank all sources, in rank order. A destination is [`Self::ranks`] times as long
     /// as a source.
+    ///
+    /// # Errors
+    /// As [`Cluster`] says: any node's error from the same call on its [`Group`](crate::Group).
     pub fn all_gather<T: Pod>(
         &self,
         sources: &[impl AsRef<Buffer<T>>],
@@ -90,6 +96,9 @@ impl Cluster {
     }
 
     /// Copies the buffer of rank `root`, counted through all nodes, to all the others.
+    ///
+    /// # Errors
+    /// As [`Cluster`] says: any node's error from the same call on its [`Group`](crate::Group).
     pub fn broadcast<T: Pod>(&self, buffers: &[impl AsRef<Buffer<T>>], root: usize) -> Result<()> {
         let buffers = handles(buffers);
         let call = format!("broadcast of {} from rank {root}", describe(&buffers));

@@ -36,7 +36,8 @@ pub(super) unsafe fn fork_into_group() -> io::Result<Option<Pid>> {
 
 /// Forks a worker.
 pub(super) fn fork_supervisor() -> io::Result<Option<Pid>> {
-    // SAFETY: the supervisor never starts a thread.
+    // SAFETY: the supervisor never starts a thread. One that a constructor started is as safe as its
+    // library is under any fork: the C library keeps its own locks usable.
     unsafe { fork_into_group() }
 }
 

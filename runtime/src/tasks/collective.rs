@@ -13,6 +13,9 @@ use crate::{Access, Arg, Buffer, ElementType, Error, Group, GroupTask, Pod, Redu
 /// every rank and every run gets the same bits.
 impl Group {
     /// Replaces every rank's buffer with the reduction of them all.
+    ///
+    /// # Errors
+    /// `NOT_SUPPORTED` for a type that cannot be reduced. Else as [`Self::broadcast`].
     pub fn all_reduce<T: Pod>(
         &self,
         buffers: &[impl AsRef<Buffer<T>>],
@@ -30,6 +33,9 @@ impl Group {
 
     /// Gives rank `r` the reduction of every source's `r`th part. A source is as long as all
     /// destinations together.
+    ///
+    /// # Errors
+    /// `NOT_SUPPORTED` for a type that cannot be reduced. Else as [`Self::broadcast`].
     pub fn reduce_scatter<T: Pod>(
         &self,
         sources: &[impl AsRef<Buffer<T>>],
@@ -43,6 +49,9 @@ impl Group {
     }
 
     /// Gives every rank all sources, in rank order.
+    ///
+    /// # Errors
+    /// As [`Self::broadcast`].
     pub fn all_gather<T: Pod>(
         &self,
         sources: &[impl AsRef<Buffer<T>>],
@@ -54,6 +63,10 @@ impl Group {
     }
 
     /// Copies rank `root`'s buffer to all the others.
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` if the number of buffers, a length or the root does not fit. Else those
+    /// of [any submit](crate::Stream#errors).
     pub fn broadcast<T: Pod>(
         &self,
         buffers: &[impl AsRef<Buffer<T>>],
@@ -71,6 +84,9 @@ impl Group {
 
     /// Gives rank `r` every source's `r`th part, in rank order. All buffers have one length, which
     /// the number of ranks divides.
+    ///
+    /// # Errors
+    /// As [`Self::broadcast`].
     pub fn all_to_all<T: Pod>(
         &self,
         sources: &[impl AsRef<Buffer<T>>],

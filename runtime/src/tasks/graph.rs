@@ -36,7 +36,10 @@ impl Runtime {
     ///
     /// Allocations, uploads, downloads and views still happen at once. Signals, files, deadlines and
     /// other graphs cannot be recorded, and give `NOT_SUPPORTED`. Waiting for a recorded task gives
-    /// `INVALID_ARGUMENT`.
+    /// `INVALID_ARGUMENT`. Do not `.await` while recording: an executor's other tasks would be
+    /// recorded, and this one might go on in another thread.
+    ///
+    /// A graph holds up to 1,000,000 steps; one more gives `LIMIT_EXCEEDED`.
     ///
     /// # Errors
     /// `INVALID_ARGUMENT` if this thread is recording already.
@@ -160,7 +163,7 @@ impl Graph {
     /// # Errors
     /// `INVALID_ARGUMENT` unless each input is set once. `STALE_HANDLE` if a buffer has been freed,
     /// or a state has died or been given another binding; `BACKING_LOST` if a buffer died with its
-    /// worker; `BUFFER_BUSY` if a view is in the way.
+    /// worker; else those of [any submit](crate::Stream#errors).
     pub fn launch(&self, inputs: &[InputValue]) -> Result<GroupTask<()>> {
         let mut values = SmallVec::<[Option<&[u8]>; 8]>::from_elem(None, self.inputs);
         for InputValue { id, bytes } in inputs {

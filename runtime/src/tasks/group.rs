@@ -55,6 +55,9 @@ impl Group {
     }
 
     /// A window of `len` elements on each rank, which all other ranks may read: what collectives need.
+    ///
+    /// # Errors
+    /// As [`Chip::vmm_window`].
     pub fn vmm_windows<T: Pod>(&self, len: usize) -> Result<Vec<Window<T>>> {
         let window = |owner: &Chip| {
             let peers = self.chips.iter().map(Chip::index).filter(|peer| *peer != owner.index());
@@ -65,6 +68,10 @@ impl Group {
 
     /// Runs `kernel` on every rank, each with its own tuple of `arguments`. What one rank writes,
     /// no other may name.
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` unless there is one tuple for each rank. Else as
+    /// [`Stream::submit`](crate::Stream::submit); if one rank is refused, none runs.
     pub fn submit<P, R: DeserializeOwned>(
         &self,
         kernel: &Kernel<P, R>,
@@ -87,6 +94,9 @@ impl Group {
     }
 
     /// As [`Self::submit`], with each rank's buffer arguments and parameter bytes.
+    ///
+    /// # Errors
+    /// As [`Self::submit`].
     pub fn submit_dynamic(
         &self,
         kernel: &DynamicKernel,
@@ -96,6 +106,9 @@ impl Group {
     }
 
     /// As [`Self::submit_dynamic`], as a call on each rank's state.
+    ///
+    /// # Errors
+    /// As [`Self::submit`].
     pub fn submit_dynamic_on<S>(
         &self,
         states: &[State<S>],

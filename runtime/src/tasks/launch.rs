@@ -66,6 +66,10 @@ impl From<Arg> for LaunchArg<'_> {
 
 impl Runtime {
     /// Registers a device kernel. Each chip compiles it on its first launch, and again after a death.
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` for an empty entry, or a NUL in it or in an option; `LIMIT_EXCEEDED` if
+    /// the table of kernels is full; `OUT_OF_MEMORY` if the arena has no room for the code.
     pub fn device_kernel(&self, program: &Program) -> Result<DeviceKernel> {
         if program.entry.is_empty()
             || program.options.iter().chain([&program.entry]).any(|text| text.contains('\0'))
@@ -83,9 +87,13 @@ impl Runtime {
 impl Stream {
     /// Runs a device kernel on `grid`. The task ends when the chip has finished it; meanwhile the
     /// stream queues its next launches, copies and fills.
+    /// A fault on the chip costs its worker.
     ///
-    /// It fails with `KERNEL_COMPILE_FAILED` and the compiler's log, or with `NOT_SUPPORTED` on a
-    /// chip that lacks the [capability](crate::Capabilities). A fault on the chip costs its worker.
+    /// # Errors
+    /// `INVALID_ARGUMENT` for a block without threads, or a value without bytes; `LIMIT_EXCEEDED`
+    /// past 4,096 bytes of values. Else those of [any submit](Stream#errors). The task gives
+    /// `KERNEL_COMPILE_FAILED` with the compiler's log, or `NOT_SUPPORTED` on a chip that lacks the
+    /// [capability](crate::Capabilities).
     ///
     /// # Safety
     /// The kernel must take just these arguments, and on this grid touch nothing but them, as their

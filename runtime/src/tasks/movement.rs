@@ -70,12 +70,18 @@ impl Stream {
     ///
     /// A copy to or from another chip's window waits for one of the chip's copy engines. For two
     /// chips' private memory, see [`Runtime::copy_staged`](crate::Runtime::copy_staged).
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` if the lengths differ. Else those of [any submit](crate::Stream#errors).
     pub fn copy<T: Pod>(&self, source: &Buffer<T>, destination: &Buffer<T>) -> Result<Task<()>> {
         destination.check_len(source.len())?;
         self.push(self.job(Op::Copy, &[source.arg(Access::Read), destination.arg(Access::Write)]))
     }
 
     /// Sets every element of `destination` to `value`.
+    ///
+    /// # Errors
+    /// Those of [any submit](crate::Stream#errors).
     pub fn fill<T: Pod>(&self, destination: &Buffer<T>, value: T) -> Result<Task<()>> {
         self.push(Job {
             payload: bytemuck::bytes_of(&value),
@@ -92,7 +98,8 @@ impl Stream {
     /// it can be reused as soon as this returns.
     ///
     /// # Errors
-    /// `NOT_SUPPORTED` if it is over [`Self::inject_limit`].
+    /// `NOT_SUPPORTED` if it is over [`Self::inject_limit`]; `OUT_OF_BOUNDS` if it is longer than
+    /// `destination`. Else those of [any submit](crate::Stream#errors).
     pub fn inject<T: Pod>(&self, destination: &Buffer<T>, payload: &[T]) -> Result<Task<()>> {
         self.inject_segments(destination, &[payload.into()])
     }
@@ -125,6 +132,10 @@ impl Stream {
     /// end of the file; the rest of the buffer then keeps what it held, and counts as valid too.
     ///
     /// Tasks are ordered by their buffers, not their files: use one stream for one file range.
+    ///
+    /// # Errors
+    /// `OUT_OF_BOUNDS` past the greatest file offset. Else those of [any
+    /// submit](crate::Stream#errors). The task gives `IO`, with the path and the system's error.
     pub fn read_file<T: Pod>(
         &self,
         source: &FilePosition,
@@ -135,6 +146,9 @@ impl Stream {
 
     /// Writes `source` to a file, which is created if need be and never truncated. The task's value
     /// is the bytes written.
+    ///
+    /// # Errors
+    /// As [`Self::read_file`].
     pub fn write_file<T: Pod>(
         &self,
         source: &Buffer<T>,

@@ -19,7 +19,10 @@ pub struct Signal {
 }
 
 impl Runtime {
-    /// A new signal, whose value is 0. At most 16,384 can be alive at once.
+    /// A new signal, whose value is 0.
+    ///
+    /// # Errors
+    /// `LIMIT_EXCEEDED` if 16,384 are alive.
     pub fn signal(&self) -> Result<Signal> {
         Ok(Signal { lease: self.core.lock()?.lease_signal()?, core: self.core.clone() })
     }
@@ -32,11 +35,17 @@ impl Signal {
     }
 
     /// Its value now.
+    ///
+    /// # Errors
+    /// `CLOSED` in a forked copy of the application.
     pub fn get(&self) -> Result<u64> {
         Ok(self.cell()?.get())
     }
 
     /// Writes `value` now, and releases the streams that wait for it or less.
+    ///
+    /// # Errors
+    /// `CLOSED` in a forked copy of the application.
     pub fn set(&self, value: u64) -> Result<()> {
         self.cell().map(|cell| cell.set(value))
     }
@@ -91,12 +100,18 @@ impl Stream {
     /// Holds this stream until `signal` is `value` or more.
     ///
     /// If the task is cancelled or misses its deadline, the stream goes on without it.
+    ///
+    /// # Errors
+    /// Those of [any submit](crate::Stream#errors).
     pub fn wait_value(&self, signal: &Signal, value: u64) -> Result<Task<()>> {
         self.push_signal(Op::WaitValue, signal, value)
     }
 
     /// Writes `value` to `signal`, once the stream's earlier tasks have ended, well or not.
     /// It is written even if the worker dies first, so that nobody waits for ever.
+    ///
+    /// # Errors
+    /// Those of [any submit](crate::Stream#errors).
     pub fn write_value(&self, signal: &Signal, value: u64) -> Result<Task<()>> {
         self.push_signal(Op::WriteValue, signal, value)
     }

@@ -14,8 +14,25 @@ use crate::{Arg, DynamicKernel, Error, Kernel, Result, State, Task};
 /// An in-order queue of tasks on one worker.
 ///
 /// A task also waits for earlier tasks on any stream whose bytes it reads or writes. Submitting
-/// returns at once unless the stream's ring is full. It fails, and nothing runs, if an argument
-/// breaks a rule, the application holds a view that is in the way, or the worker is gone for good.
+/// returns at once unless the stream's ring is full.
+///
+/// # Errors
+/// Any submit can be refused, and then nothing runs. Besides the errors of [any call](crate::Runtime#errors):
+///
+/// | Code | When |
+/// |---|---|
+/// | `UNSUPPORTED_ENDPOINT_RELATION` | The worker cannot reach a buffer |
+/// | `ACCESS_DENIED` | It would write a window that it may only read |
+/// | `ALIASED_WRITE` | A written range overlaps another argument |
+/// | `OUT_OF_BOUNDS`, `MISALIGNED`, `TYPE_MISMATCH` | An [`Arg`] does not fit its buffer |
+/// | `STALE_HANDLE`, `BACKING_LOST` | A buffer was freed; a state or buffer died with its worker |
+/// | `BUFFER_BUSY` | The application holds a view that is in the way |
+/// | `LIMIT_EXCEEDED` | There are more than 4,096 buffers, or 1 GiB of parameters |
+/// | `OUT_OF_MEMORY` | The task outgrows its ring slot, and the arena has no room for the rest |
+/// | `DEADLINE_EXCEEDED` | The deadline passed while the ring was full |
+///
+/// Without [`Builder::check_on_submit`](crate::Builder::check_on_submit), the first five rows come
+/// from the [`Task`](Task#errors) instead. See also [`Runtime::record`](crate::Runtime::record).
 #[derive(Clone, Debug)]
 pub struct Stream {
     pub(crate) core: Arc<Core>,
@@ -40,6 +57,11 @@ impl Stream {
     }
 
     /// Runs `kernel` with a tuple of `arguments`, one for each of its parameters.
+    ///
+    /// # Errors
+    /// `NOT_SUPPORTED` on another stream than a main one; `INVALID_ARGUMENT` for a value that
+    /// cannot be encoded, or another worker's state. Else those of [any
+    /// submit](crate::Stream#errors).
     #[inline]
     pub fn submit<P, R: DeserializeOwned>(
         &self,
@@ -52,6 +74,9 @@ impl Stream {
     }
 
     /// Runs `kernel` with any buffer arguments and parameter bytes. The task's value is its reply.
+    ///
+    /// # Errors
+    /// As [`Self::submit`].
     pub fn submit_dynamic(
         &self,
         kernel: &DynamicKernel,
@@ -62,6 +87,9 @@ impl Stream {
     }
 
     /// As [`Self::submit_dynamic`], as a call on this worker's `state`.
+    ///
+    /// # Errors
+    /// As [`Self::submit`].
     pub fn submit_dynamic_on<S>(
         &self,
         state: &State<S>,

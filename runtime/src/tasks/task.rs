@@ -21,6 +21,20 @@ fn as_bytes(reply: &[u8]) -> Result<Vec<u8>> {
 ///
 /// Dropping it leaves the task running. A failure that nobody has seen comes out of the next
 /// [`Runtime::sync`](crate::Runtime::sync) or [`Runtime::close`](crate::Runtime::close).
+///
+/// # Errors
+/// Any task can fail, and what it should have written is then invalid:
+///
+/// | Code | When |
+/// |---|---|
+/// | `KERNEL_FAILED` | Its kernel returned an error or panicked. An [`Error`](crate::Error) keeps its own code |
+/// | `UPSTREAM_FAILED` | It would read what is invalid, or another rank of its group failed |
+/// | `WORKER_DIED` | Its worker died before it had ended |
+/// | `DEADLINE_EXCEEDED`, `CANCELLED`, `CLOSED` | It was ended from outside |
+/// | `DISPATCH_FAILED`, `NOT_SUPPORTED` | The chip's driver refused it, or the chip cannot do it |
+/// | `INVALID_ARGUMENT` | Its parameters or result cannot be decoded, or it was only recorded |
+///
+/// Its worker can also refuse it, with the errors of [a submit](crate::Stream#errors).
 #[derive(Debug)]
 pub struct Task<R> {
     receipt: Receipt,
@@ -41,13 +55,19 @@ impl<R> Task<R> {
     }
 
     /// Waits for its value or its error.
+    ///
+    /// # Errors
+    /// The [task's](Task#errors).
     #[inline]
     pub fn wait(self) -> Result<R> {
         (self.decode)(&self.receipt.wait()?)
     }
 
-    /// As [`Self::wait`], but gives `DEADLINE_EXCEEDED` after `timeout`. The task then goes on, and
-    /// can be waited for again. Unlike a task's own errors, that one has no [`task`](crate::Facts::task).
+    /// As [`Self::wait`], for at most `timeout`. The task then goes on, and can be waited for again.
+    ///
+    /// # Errors
+    /// Also `DEADLINE_EXCEEDED` after `timeout`. Unlike a task's own, it has no
+    /// [`task`](crate::Facts::task).
     pub fn wait_timeout(&self, timeout: Duration) -> Result<R> {
         (self.decode)(&self.receipt.wait_until(after(timeout))?)
     }
@@ -98,11 +118,17 @@ impl<R> GroupTask<R> {
     }
 
     /// Waits for every rank's value, or returns the first error at once, while other ranks may run on.
+    ///
+    /// # Errors
+    /// That of the [rank](Task#errors) whose failure caused the others'.
     pub fn wait(&self) -> Result<Vec<R>> {
         self.decode_all(Receipt::wait_for_group(&self.ranks, None))
     }
 
-    /// As [`Self::wait`], but gives `DEADLINE_EXCEEDED` after `timeout`. The ranks go on.
+    /// As [`Self::wait`], for at most `timeout`. The ranks then go on.
+    ///
+    /// # Errors
+    /// As [`Task::wait_timeout`].
     pub fn wait_timeout(&self, timeout: Duration) -> Result<Vec<R>> {
         self.decode_all(Receipt::wait_for_group(&self.ranks, after(timeout)))
     }

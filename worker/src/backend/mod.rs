@@ -131,6 +131,7 @@ pub trait WindowMemory: Memory {
 ///
 /// The unsafe methods require spans that stay valid until that work is known to be done, and that
 /// nobody else writes meanwhile; nor may anybody read a destination. Only a launch gets empty spans.
+/// A pattern or a parameter's value lasts only for its call, so queued work needs its own copy.
 ///
 /// # Safety
 /// Work must touch only the spans that it was given, and be over when [`Self::finish`], or
