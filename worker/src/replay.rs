@@ -16,6 +16,10 @@ use crate::protocol::{
 use crate::validate::{Checked, Validator};
 use crate::{Error, Result};
 
+/// A chip is waited for after so many steps, so that a launch can stop at its deadline, and what a
+/// backend holds for each queued step stays bounded.
+const MOST_QUEUED: u32 = 256;
+
 /// A stream's working space for replays.
 #[derive(Default)]
 pub(crate) struct Replayer {
@@ -23,8 +27,8 @@ pub(crate) struct Replayer {
     words: Vec<u64>,
     payload: Vec<u8>,
     reply: Vec<u8>,
-    /// Whether the chip may still be working on earlier steps.
-    is_busy: bool,
+    /// How many earlier steps the chip may still be working on.
+    queued: u32,
 }
 
 impl Replayer {
@@ -43,7 +47,7 @@ impl Replayer {
             self.take_step(launch, step, &words, &payload.inputs, work)?;
         }
         self.words = words;
-        if std::mem::take(&mut self.is_busy) {
+        if std::mem::take(&mut self.queued) > 0 {
             work.finish(launch.worker);
         }
         // A last kernel that stopped early has left its work half done, so no peer may succeed.
@@ -102,7 +106,7 @@ impl Replayer {
         let args = self.validator.validate(worker, command)?;
         worker.faults.pass(Site::Dispatch)?;
         worker.faults.reach(&KillPoint::BeforeDispatch);
-        if self.is_busy && (!is_queued || args.iter().any(Checked::is_on_peer)) {
+        if self.queued > 0 && (!is_queued || args.iter().any(Checked::is_on_peer)) {
             work.finish(worker);
         }
         let barriers = Barriers::default();
@@ -110,10 +114,12 @@ impl Replayer {
         let task = Running { command, args, barriers, inputs: Some(inputs), ..*launch };
         self.reply.clear();
         let result = work.dispatch(&task, &mut self.reply);
-        // Before the payload goes: the queue may have been given its address.
-        self.is_busy = is_queued && !step.is_awaited && result.is_ok();
-        if !self.is_busy {
+        if is_queued && !step.is_awaited && result.is_ok() && self.queued + 1 < MOST_QUEUED {
+            self.queued += 1;
+        } else {
+            // Before the payload goes: an inject has given the queue its address.
             work.finish(worker);
+            self.queued = 0;
         }
         launch.barriers.keep(task.barriers.take_error().map_or(Ok(()), Err))?;
         result?;

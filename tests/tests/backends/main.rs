@@ -2,6 +2,7 @@
 
 mod discovery;
 mod flawed;
+mod graphs;
 mod host_memory;
 mod in_flight;
 mod interrupts;
