@@ -8,16 +8,15 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use chipfork_shm::{
-    BytePipe, CELL_WORDS, Carver, Doorbell, Mapping, Protection, Ring, SharedSlice, Timeline,
-    seal_future_writes, sealed_file,
+    Carver, Doorbell, Mapping, Protection, SharedSlice, seal_future_writes, sealed_file,
 };
 use crossbeam::utils::CachePadded;
 use serde::Serialize;
 
 use super::table::{BUFFER_WORDS, KERNEL_WORDS};
 use super::{
-    BufferEntry, BufferTable, Claims, Collective, KernelTable, Lane, Layout, MAX_BUFFERS,
-    MAX_KERNELS, Mark, Op, SLOT_WORDS,
+    BufferEntry, BufferTable, Collective, KernelTable, Layout, MAX_BUFFERS, MAX_KERNELS, Op,
+    StreamPlane,
 };
 use crate::{BufferId, WorkerId};
 
@@ -26,7 +25,6 @@ pub const MAX_SIGNALS: usize = 1 << 14;
 
 /// Changes with the layout, so that `inspect` refuses another version's plane.
 const MAGIC: u64 = u64::from_le_bytes(*b"chipfrk1");
-const PIPE_WORDS: usize = 1 << 15;
 /// Room for the padding of everything that starts a new cache line, per stream and once.
 const SLACK_BYTES: usize = 4096;
 
@@ -85,85 +83,6 @@ pub struct WorkerRow {
     pub status: WorkerStatus,
 }
 
-/// One stream's share of the plane.
-#[derive(Clone, Debug)]
-pub struct StreamPlane {
-    /// The number of its worker.
-    pub worker: usize,
-    /// Its place there.
-    pub lane: Lane,
-    /// Its tasks.
-    pub ring: Ring,
-    /// How they ended.
-    pub timeline: Timeline,
-    /// Which of them started.
-    pub claims: Claims,
-    /// Replies too long for the timeline.
-    pub replies: BytePipe,
-    /// Its [`Stamp`](super::Stamp)s, while a trace is being recorded.
-    pub stamps: BytePipe,
-    first_task: SharedSlice<AtomicU64>,
-    ring_bell: SharedSlice<Doorbell>,
-    /// Per slot: a group task's number, and its mark.
-    arrivals: SharedSlice<[AtomicU64; 2]>,
-}
-
-impl StreamPlane {
-    /// Where the worker sleeps until its next task is published.
-    #[inline]
-    pub fn ring_bell(&self) -> &Doorbell {
-        &self.ring_bell[0]
-    }
-
-    /// The task with which the current incarnation begins.
-    pub fn first_task(&self) -> u64 {
-        self.first_task[0].load(Ordering::Relaxed).max(1)
-    }
-
-    /// Sets that task. [`Plane::set_worker`] publishes it.
-    pub fn set_first_task(&self, number: u64) {
-        self.first_task[0].store(number, Ordering::Relaxed);
-    }
-
-    #[inline]
-    fn arrival(&self, number: u64) -> &[AtomicU64; 2] {
-        &self.arrivals[number as usize & (self.arrivals.len() - 1)]
-    }
-
-    /// Notes that group task `number` has come to a `mark` that nobody waits for.
-    #[inline]
-    pub fn pass(&self, number: u64, mark: Mark) {
-        let [task, reached] = self.arrival(number);
-        // Release: both pair with `mark`, and publish what the rank wrote before.
-        reached.store(mark.0, Ordering::Release);
-        if task.load(Ordering::Relaxed) != number {
-            task.store(number, Ordering::Release);
-        }
-    }
-
-    /// As [`Self::pass`], and wakes those who wait.
-    #[inline]
-    pub fn arrive(&self, number: u64, mark: Mark) {
-        self.pass(number, mark);
-        self.timeline.bell().ring(Self::arrival_target(number));
-    }
-
-    /// What those who wait for a mark of group task `number` ask the timeline's bell for. It is
-    /// below that number, so that whoever waits for the task's end sleeps through its barriers.
-    #[inline]
-    pub fn arrival_target(number: u64) -> u64 {
-        number.saturating_sub(1)
-    }
-
-    /// How far group task `number` has come.
-    #[inline]
-    pub fn mark(&self, number: u64) -> Mark {
-        let [task, reached] = self.arrival(number);
-        let is_begun = task.load(Ordering::Acquire) == number;
-        Mark(if is_begun { reached.load(Ordering::Acquire) } else { 0 })
-    }
-}
-
 /// A signal's word and the bell of those who wait for it.
 #[derive(Clone, Copy, Debug)]
 pub struct SignalCell<'a> {
@@ -220,13 +139,11 @@ pub struct Plane {
 }
 
 fn file_sizes(layout: &Layout) -> (usize, usize) {
-    let (streams, slots) = (layout.streams(), layout.ring_slots);
-    let commands =
-        streams * slots * SLOT_WORDS + MAX_BUFFERS * BUFFER_WORDS + MAX_KERNELS * KERNEL_WORDS;
-    let progress = streams * (slots * (CELL_WORDS + 3) + 2 * PIPE_WORDS);
+    let (streams, (commands, progress)) = (layout.streams(), StreamPlane::words(layout.ring_slots));
+    let commands = streams * commands + MAX_BUFFERS * BUFFER_WORDS + MAX_KERNELS * KERNEL_WORDS;
     let signals = MAX_SIGNALS * (size_of::<CachePadded<AtomicU64>>() + size_of::<Doorbell>());
     let slack = (streams + 1) * SLACK_BYTES;
-    (commands * 8 + slack, progress * 8 + signals + slack)
+    (commands * 8 + slack, streams * progress * 8 + signals + slack)
 }
 
 impl Plane {
@@ -281,21 +198,9 @@ impl Plane {
         let (mut commands, mut progress) = (Carver::new(commands), Carver::new(progress));
         let slots = layout.ring_slots;
         let header = commands.take(HEADER_WORDS);
-        let streams = layout.lanes().map(|(worker, lane)| {
-            let (bell, watch) = (progress.new_line().take(1), progress.take(1));
-            StreamPlane {
-                worker,
-                lane,
-                first_task: commands.take(1),
-                ring: Ring::new(commands.new_line().take(slots * SLOT_WORDS), SLOT_WORDS),
-                ring_bell: progress.new_line().take(1),
-                timeline: Timeline::new(progress.new_line().take(slots * CELL_WORDS), bell, watch),
-                claims: Claims(progress.new_line().take(slots)),
-                arrivals: progress.new_line().take(slots),
-                replies: BytePipe::new(progress.new_line().take(PIPE_WORDS), progress.take(2)),
-                stamps: BytePipe::new(progress.new_line().take(PIPE_WORDS), progress.take(2)),
-            }
-        });
+        let streams = layout
+            .lanes()
+            .map(|lane| StreamPlane::carve(lane, slots, &mut commands, &mut progress));
         Self {
             layout,
             runtime,
