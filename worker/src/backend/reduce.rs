@@ -128,6 +128,8 @@ pub(super) unsafe fn reduce(
     unsafe { reduce_with(widest, sources, destination, element, op) }
 }
 
+/// # Safety
+/// As for [`reduce`]; and the CPU must have these `vectors`.
 unsafe fn reduce_with(
     vectors: Vectors,
     sources: &[Span],

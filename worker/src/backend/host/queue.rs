@@ -1,104 +1,9 @@
-//! The parts of the CPU backend, for any chip that shares the host's memory: private allocations,
-//! memfds for windows, and page protection for grants.
+//! Copies, fills and reductions on the CPU.
 #![allow(unsafe_code)]
 
-use std::os::fd::OwnedFd;
-
-use bytemuck::Zeroable;
-use chipfork_shm::{BASE_ALIGNMENT, Mapping, Protection, page_size, sealed_file};
-
-use super::{Memory, Queue, Region, Span, WindowMemory, reduce};
+use crate::backend::{Queue, Span, reduce};
 use crate::protocol::ReduceOp;
-use crate::{ElementType, Error, Grant, Result};
-
-/// Smaller allocations share the heap, so that their number is not limited by `vm.max_map_count`.
-const MAP_FROM_BYTES: u64 = 128 << 10;
-
-/// For [`Device::allocate`](super::Device::allocate).
-pub fn allocate(len: u64) -> Result<Box<dyn Memory>> {
-    if len < MAP_FROM_BYTES {
-        let lines = vec![Line::zeroed(); (len as usize).div_ceil(BASE_ALIGNMENT)];
-        return Ok(Box::new(HeapMemory::new(lines)));
-    }
-    let mapping = Mapping::private(len as usize);
-    Ok(Box::new(mapping.map_err(|cause| Error::system(format_args!("map {len} bytes"), cause))?))
-}
-
-/// For [`ChipInfo::window_granularity`](super::ChipInfo::window_granularity).
-pub fn window_granularity() -> u64 {
-    page_size() as u64
-}
-
-/// For [`Device::create_chunk`](super::Device::create_chunk).
-pub fn create_chunk(len: u64) -> Result<OwnedFd> {
-    sealed_file("chipfork-window", len).map_err(|cause| Error::system("create a window", cause))
-}
-
-/// For [`Device::reserve_window`](super::Device::reserve_window).
-pub fn reserve_window(len: u64) -> Result<Box<dyn WindowMemory>> {
-    let mapping = Mapping::reserve(len as usize);
-    Ok(Box::new(
-        mapping.map_err(|cause| {
-            Error::system(format_args!("reserve {len} bytes for a window"), cause)
-        })?,
-    ))
-}
-
-#[derive(Clone, Copy)]
-#[repr(C, align(64))]
-struct Line([u8; BASE_ALIGNMENT]);
-
-// SAFETY: it holds only bytes.
-unsafe impl Zeroable for Line {}
-
-/// The address is taken once and mutably; after that the vector is only ever dropped.
-struct HeapMemory {
-    address: usize,
-    _lines: Vec<Line>,
-}
-
-impl HeapMemory {
-    fn new(mut lines: Vec<Line>) -> Self {
-        Self { address: lines.as_mut_ptr() as usize, _lines: lines }
-    }
-}
-
-impl Memory for HeapMemory {
-    fn region(&self) -> Region {
-        Region::of_host(self.address)
-    }
-}
-
-impl Memory for Mapping {
-    fn region(&self) -> Region {
-        Region::of_host(self.address())
-    }
-}
-
-fn protection(grant: Grant) -> Protection {
-    match grant {
-        Grant::Read => Protection::Read,
-        Grant::ReadWrite => Protection::ReadWrite,
-    }
-}
-
-impl WindowMemory for Mapping {
-    unsafe fn map(&mut self, offset: u64, len: u64, chunk: OwnedFd, grant: Grant) -> Result<()> {
-        // An imported handle's descriptor can be anything, and a short file would raise SIGBUS.
-        if rustix::fs::fstat(&chunk).is_ok_and(|stat| (stat.st_size as u64) < len) {
-            return Err(Error::invalid("a window's descriptor holds less memory than it claims"));
-        }
-        // SAFETY: the chunk follows all that is mapped, so no task can have been given its range.
-        let placed = unsafe { self.place(offset as usize, chunk, len as usize, protection(grant)) };
-        placed.map_err(|cause| Error::system("map a window", cause))
-    }
-
-    unsafe fn set_access(&mut self, len: u64, grant: Grant) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.protect(len as usize, protection(grant)) }
-            .map_err(|cause| Error::system("protect a window", cause))
-    }
-}
+use crate::{ElementType, Result};
 
 /// A copy this long would not stay in the cache, so fetching its destination first is wasted.
 #[cfg(target_arch = "x86_64")]
@@ -112,7 +17,7 @@ const PAST_CACHE_FROM_BYTES: usize = 32 << 20;
 unsafe fn copy_past_cache(from: *const u8, to: *mut u8, len: usize) {
     use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
 
-    const LINE: usize = size_of::<Line>();
+    const LINE: usize = 64;
     let start = to.align_offset(LINE).min(len);
     let end = len - (len - start) % LINE;
     // SAFETY: three disjoint parts of the `len` bytes, and the middle one is aligned in `to`.
