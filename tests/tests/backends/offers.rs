@@ -58,6 +58,10 @@ fn offer_is_claimed_once_and_only_on_its_chip_as_whole_elements() {
     let rig = Rig::new(0, 2);
     let (chip, released) = (&rig.chips()[0], Gate::new(&rig));
     let offer = offer(&rig, chip, &released, false).unwrap();
+    // Safe code can forge one, by its hidden fields or through serde.
+    let mut longer = offer;
+    longer.bytes *= 2;
+    failure(chip.claim::<u32>(longer), Code::StaleHandle);
     failure(rig.chips()[1].claim::<u32>(offer), Code::StaleHandle);
     failure(chip.claim::<u64>(offer), Code::Misaligned);
     let words = chip.claim::<u32>(offer).unwrap();
