@@ -188,11 +188,17 @@ fn a_name_stays_text() {
 fn the_file_holds_whole_events_before_the_close() -> Result<()> {
     let file = tempfile::NamedTempFile::new().unwrap();
     let rt = Rig::start(builder(0, 1).trace(file.path()));
-    process::kill(rt.chip(0)?.pid()?);
-    eventually("the death is in the file", || {
+    let holds = |category, count| {
         let text = std::fs::read_to_string(file.path()).unwrap() + "]";
-        serde_json::from_str(&text).is_ok_and(|all| Timeline(all).with("cat", "death").count() == 1)
-    });
+        serde_json::from_str(&text).is_ok_and(|all| Timeline(all).labels(category).len() == count)
+    };
+    // Nobody waits for these, and nothing else happens.
+    for count in 1..=2 {
+        rt.chip(0)?.submit(&rt.kernel(|| ())?, ())?;
+        eventually("the task is in the file", || holds("kernel", count));
+    }
+    process::kill(rt.chip(0)?.pid()?);
+    eventually("the death is in the file", || holds("death", 1));
     Ok(())
 }
 

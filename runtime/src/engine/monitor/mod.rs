@@ -136,9 +136,10 @@ impl Scheduler {
             }
         }
         self.expire(Instant::now());
-        self.tend_trace();
+        let trace_due = self.tend_trace();
         self.send_orders();
-        self.monitor_due = self.timers.first().map(|(time, _)| *time);
+        self.monitor_due =
+            self.timers.first().map(|(time, _)| *time).into_iter().chain(trace_due).min();
         self.monitor_awaits_room = self.orders.backlog() > 0;
         (self.monitor_due, self.monitor_awaits_room)
     }

@@ -5,6 +5,7 @@ mod file;
 mod streams;
 
 use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
 
 use chipfork_worker::protocol::{Lane, Plane, TaskId, trace_clock};
 use chipfork_worker::{Error, Result};
@@ -13,11 +14,13 @@ use serde_json::json;
 
 pub(crate) use file::TraceFile;
 
-use super::Scheduler;
+use super::{Scheduler, after};
 use crate::Event;
 use file::Track;
 use streams::{StreamTrace, TaskTrace};
 
+/// How far the file may be behind, and so how much is lost if the application is killed.
+const GREATEST_LAG: Duration = Duration::from_millis(100);
 const APPLICATION: usize = 1;
 /// Above every process's number, since readers take a thread with such a number for its main one.
 const FIRST_THREAD: usize = 1000;
@@ -113,10 +116,12 @@ impl Scheduler {
     }
 
     /// Takes in all stamps so far, so that no worker waits for room, and brings the file up to date.
-    pub(super) fn tend_trace(&mut self) {
-        let Some(tracer) = &mut self.tracer else { return };
+    /// Returns when to do so again.
+    pub(super) fn tend_trace(&mut self) -> Option<Instant> {
+        let tracer = self.tracer.as_mut()?;
         (0..self.queues.len()).for_each(|stream| tracer.read_stamps(&self.plane, stream));
         tracer.file.flush();
+        after(GREATEST_LAG)
     }
 
     pub(super) fn end_trace(&mut self) -> Result<()> {
