@@ -132,6 +132,10 @@ impl Cluster {
         for (rank, chip) in self.group.chips().iter().enumerate() {
             let mut locked = chip.core.lock()?;
             locked.check_open()?;
+            if locked.is_recording() {
+                let why = "a cluster's call cannot be recorded; make it between launches";
+                return Err(Error::unsupported("this step in a graph", why));
+            }
             for (owner, buffer) in buffers.iter().enumerate() {
                 let access = if owner == rank { own } else { Access::Read };
                 locked.check(Endpoint::Worker(chip.id()), &buffer.arg(access))?;

@@ -34,10 +34,10 @@ impl Runtime {
     /// # rt.close() }
     /// ```
     ///
-    /// Allocations, uploads, downloads and views still happen at once. Signals, files, deadlines and
-    /// other graphs cannot be recorded, and give `NOT_SUPPORTED`. Waiting for a recorded task gives
-    /// `INVALID_ARGUMENT`. Do not `.await` while recording: an executor's other tasks would be
-    /// recorded, and this one might go on in another thread.
+    /// Allocations, uploads, downloads and views still happen at once. Signals, files, deadlines, a
+    /// cluster's collectives and other graphs cannot be recorded, and give `NOT_SUPPORTED`. Waiting
+    /// for a recorded task gives `INVALID_ARGUMENT`. Do not `.await` while recording: an executor's
+    /// other tasks would be recorded, and this one might go on in another thread.
     ///
     /// A graph holds up to 1,000,000 steps; one more gives `LIMIT_EXCEEDED`.
     ///

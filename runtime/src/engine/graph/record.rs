@@ -60,7 +60,7 @@ impl Scheduler {
     pub(crate) fn begin_recording(&mut self) -> Result<u64> {
         static IDS: AtomicU64 = AtomicU64::new(1);
         self.check_open()?;
-        if self.own_recording().is_some() {
+        if self.is_recording() {
             return Err(Error::invalid("this thread is recording a graph already; finish that"));
         }
         let (id, thread) = (IDS.fetch_add(1, Ordering::Relaxed), Some(thread::current().id()));
@@ -71,6 +71,10 @@ impl Scheduler {
     pub(crate) fn end_recording(&mut self, id: u64) -> Option<Recorded> {
         let position = self.recordings.iter().position(|recorded| recorded.id == id)?;
         Some(self.recordings.swap_remove(position))
+    }
+
+    pub(crate) fn is_recording(&self) -> bool {
+        self.own_recording().is_some()
     }
 
     fn own_recording(&self) -> Option<usize> {
