@@ -35,10 +35,15 @@ pub fn wait_until(
     deadline: Option<Instant>,
     mut ready: impl FnMut() -> bool,
 ) -> bool {
-    ready()
-        || (may_spin() && spin(&mut ready))
+    spin_until(&mut ready)
         || yield_for_a_while(deadline, &mut ready)
         || sleep_until(bell, target, deadline, ready)
+}
+
+/// The first phase of [`wait_until`] alone.
+#[inline]
+pub fn spin_until(mut ready: impl FnMut() -> bool) -> bool {
+    ready() || (may_spin() && spin(&mut ready))
 }
 
 /// As [`wait_until`], without spinning or yielding first.

@@ -145,7 +145,7 @@ pub(crate) struct Locked<'a> {
 }
 
 /// Emptied by hand, so that a lock with nobody to wake costs one test.
-struct Woken(ManuallyDrop<Option<Vec<Waker>>>);
+struct Woken(ManuallyDrop<Option<Box<[Waker]>>>);
 
 impl Drop for Woken {
     #[inline(always)]
@@ -172,8 +172,7 @@ impl Locked<'_> {
     #[inline(always)]
     pub(crate) fn pause(mut self, task: Option<TaskId>, deadline: Option<Instant>) -> Result<Self> {
         if let Some(task) = task {
-            let queue = &mut self.queues[task.stream()];
-            queue.last_awaited = queue.submitted;
+            self.note_wait(task.stream());
         }
         self.interruptibly(task, deadline, true)
     }
@@ -256,7 +255,7 @@ impl Locked<'_> {
             self.core.bell.ring(0);
             self.scheduler.wake_busy_streams();
         }
-        *self.woken.0 = Some(std::mem::take(&mut self.scheduler.wakers));
+        *self.woken.0 = Some(std::mem::take(&mut self.scheduler.wakers).into());
         self.scheduler.has_chores = false;
     }
 }

@@ -149,6 +149,13 @@ impl Scheduler {
         task.number() <= self.retired[task.stream()]
     }
 
+    /// Somebody waits for `stream`, so its tasks so far were no flood.
+    #[inline]
+    pub(super) fn note_wait(&mut self, stream: usize) {
+        let queue = &mut self.queues[stream];
+        queue.last_awaited = queue.submitted;
+    }
+
     /// The record of a task that is not retired.
     #[inline]
     pub(super) fn pending(&self, task: TaskId) -> &Pending {

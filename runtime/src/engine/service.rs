@@ -7,7 +7,7 @@ use chipfork_worker::{BufferId, Result, codec};
 use serde::de::DeserializeOwned;
 
 use super::scheduler::Phase;
-use super::{Core, Job, Memory, Scheduler};
+use super::{Core, Job, Memory, Reply, Scheduler};
 use crate::interrupt;
 
 impl Core {
@@ -27,9 +27,10 @@ impl Core {
         drop(locked);
         let job =
             Job { stream, op: Op::Service, payload: &codec::encode(request)?, ..Job::default() };
-        let receipt = self.submit(&job, None)?;
+        let (mut receipt, mut reply) = (self.submit(&job, None)?, Reply::new());
         // The application must learn of all memory that the worker makes.
-        codec::decode(&interrupt::suspended(|| receipt.wait())?)
+        interrupt::suspended(|| receipt.wait(&mut reply))?;
+        codec::decode(&reply)
     }
 }
 

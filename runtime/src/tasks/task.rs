@@ -59,8 +59,10 @@ impl<R> Task<R> {
     /// # Errors
     /// The [task's](Task#errors).
     #[inline]
-    pub fn wait(self) -> Result<R> {
-        (self.decode)(&self.receipt.wait()?)
+    pub fn wait(mut self) -> Result<R> {
+        let mut reply = Reply::new();
+        self.receipt.wait(&mut reply)?;
+        (self.decode)(&reply)
     }
 
     /// As [`Self::wait`], for at most `timeout`. The task then goes on, and can be waited for again.

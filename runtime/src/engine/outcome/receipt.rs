@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use chipfork_shm::INLINE_BYTES;
+use chipfork_shm::{INLINE_BYTES, spin_until};
 use chipfork_worker::protocol::TaskId;
 use chipfork_worker::{Code, Error, Result};
 use smallvec::SmallVec;
@@ -18,7 +18,9 @@ pub(crate) type Reply = SmallVec<[u8; INLINE_BYTES]>;
 
 #[derive(Default)]
 struct Ticket {
-    outcome: Option<Result<Reply, Failure>>,
+    outcome: Option<Result<(), Failure>>,
+    /// Apart from the outcome, since most tasks have none and moving one is slow.
+    reply: Reply,
     waker: Option<Waker>,
 }
 
@@ -41,17 +43,21 @@ impl Tickets {
 
 impl Scheduler {
     /// Settles `task`, and hands its outcome to whoever holds its receipt.
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver(
         &mut self,
         task: TaskId,
-        outcome: impl FnOnce() -> Result<Reply, Failure>,
+        outcome: Result<(), Failure>,
+        reply: Option<Reply>,
     ) {
         let pending = self.pending_mut(task);
         pending.fate = Fate::Settled;
         if let Some(ticket) = pending.ticket.take() {
             let ticket = &mut self.tickets.tickets[ticket as usize];
-            ticket.outcome = Some(outcome());
+            ticket.outcome = Some(outcome);
+            if let Some(reply) = reply {
+                ticket.reply = reply;
+            }
             if let Some(waker) = ticket.waker.take() {
                 self.wake_later(waker);
             }
@@ -74,29 +80,37 @@ impl Scheduler {
     }
 
     #[inline]
-    fn outcome(&self, receipt: &Receipt) -> Option<&Result<Reply, Failure>> {
+    fn outcome(&self, receipt: &Receipt) -> Option<&Result<(), Failure>> {
         self.tickets.tickets[receipt.ticket? as usize].outcome.as_ref()
     }
 
     /// The outcome, for a caller who is about to see it.
     fn show(&mut self, receipt: &Receipt) -> Option<Result<Reply>> {
-        Some(self.outcome(receipt)?.clone().map_err(|failure| self.unseen.show(&failure)))
+        let Ticket { outcome, reply, .. } = &self.tickets.tickets[receipt.ticket? as usize];
+        Some(outcome.as_ref()?.as_ref().map(|()| reply.clone()).map_err(|it| self.unseen.show(it)))
     }
 
-    /// Frees a task's ticket, and returns what it held.
+    /// Frees a task's ticket, and returns its outcome. Its reply, if any, goes to `reply`.
     #[inline(always)]
-    fn tear_up(&mut self, task: TaskId, ticket: Option<u32>) -> Option<Result<Reply, Failure>> {
-        let ticket = ticket?;
+    fn tear_up(
+        &mut self,
+        task: TaskId,
+        ticket: u32,
+        reply: &mut Reply,
+    ) -> Option<Result<(), Failure>> {
         self.tickets.free.push(ticket);
-        if let Some(waker) = self.tickets.tickets[ticket as usize].waker.take() {
+        let ticket = &mut self.tickets.tickets[ticket as usize];
+        if !ticket.reply.is_empty() {
+            *reply = std::mem::take(&mut ticket.reply);
+        }
+        let outcome = ticket.outcome.take();
+        if let Some(waker) = ticket.waker.take() {
             self.wake_later(waker);
         }
-        let outcome = &mut self.tickets.tickets[ticket as usize].outcome;
-        if outcome.is_some() {
-            return outcome.take();
+        if outcome.is_none() {
+            self.pending_mut(task).ticket = None;
         }
-        self.pending_mut(task).ticket = None;
-        None
+        outcome
     }
 
     /// Has `waker` woken when the receipt's outcome arrives.
@@ -143,9 +157,11 @@ pub(crate) struct Receipt {
 }
 
 impl Receipt {
-    #[inline]
-    fn await_outcome(&self, deadline: Option<Instant>) -> Result<Locked<'_>> {
-        let mut locked = self.core.lock()?;
+    fn await_outcome<'a>(
+        &self,
+        mut locked: Locked<'a>,
+        deadline: Option<Instant>,
+    ) -> Result<Locked<'a>> {
         while locked.outcome(self).is_none() {
             locked = locked.pause(Some(self.task), deadline)?;
             if locked.outcome(self).is_none() && has_passed(deadline) {
@@ -158,18 +174,25 @@ impl Receipt {
         Ok(locked)
     }
 
-    #[inline]
-    pub(crate) fn wait(mut self) -> Result<Reply> {
-        let mut locked = self.await_outcome(None)?;
-        let outcome = locked.tear_up(self.task, self.ticket).expect("awaited above");
-        let outcome = outcome.map_err(|failure| locked.unseen.show(&failure));
-        drop(locked);
-        self.ticket = None;
-        outcome
+    /// Waits for the outcome, and takes it. A `reply` that was empty gets the task's.
+    pub(crate) fn wait(&mut self, reply: &mut Reply) -> Result<()> {
+        let (core, task) = (&*self.core, self.task);
+        core.check_process()?;
+        // A short task ends before it is worth arranging to be woken.
+        let timeline = &core.plane.streams[task.stream()].timeline;
+        spin_until(|| timeline.reached(task.number()));
+        let mut locked = core.relock();
+        locked.note_wait(task.stream());
+        locked.retire(task.stream());
+        if locked.outcome(self).is_none() {
+            locked = self.await_outcome(locked, None)?;
+        }
+        let outcome = self.ticket.take().and_then(|ticket| locked.tear_up(task, ticket, reply));
+        outcome.expect("awaited above").map_err(|failure| locked.unseen.show(&failure))
     }
 
     pub(crate) fn wait_until(&self, deadline: Option<Instant>) -> Result<Reply> {
-        self.await_outcome(deadline)?.show(self).expect("awaited above")
+        self.await_outcome(self.core.lock()?, deadline)?.show(self).expect("awaited above")
     }
 
     pub(crate) fn is_finished(&self) -> bool {
@@ -230,10 +253,16 @@ impl Receipt {
 impl Drop for Receipt {
     #[inline]
     fn drop(&mut self) {
-        if self.ticket.is_some()
-            && let Ok(mut locked) = self.core.lock()
-        {
-            locked.tear_up(self.task, self.ticket);
+        if let Some(ticket) = self.ticket {
+            self.core.abandon(self.task, ticket);
+        }
+    }
+}
+
+impl Core {
+    fn abandon(&self, task: TaskId, ticket: u32) {
+        if self.check_process().is_ok() {
+            self.relock().tear_up(task, ticket, &mut Reply::new());
         }
     }
 }

@@ -89,12 +89,22 @@ impl Scheduler {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn retire_head(&mut self, task: TaskId, status: Status) {
+        let has_reply = self.plane.streams[task.stream()].timeline.reply_len(task.number()) > 0;
+        if has_reply || status != Status::Done || matches!(self.pending(task).fate, Fate::Settled) {
+            return self.retire_with_reply(task, status);
+        }
+        self.deliver(task, Ok(()), None);
+        self.release(task);
+    }
+
+    #[inline(never)]
+    fn retire_with_reply(&mut self, task: TaskId, status: Status) {
         let Some(reply) = self.take_reply(task) else { return self.condemn(task.stream()) };
         match (&self.pending(task).fate, status) {
             (Fate::Settled, _) => {}
-            (_, Status::Done) => self.deliver(task, || Ok(reply)),
+            (_, Status::Done) => self.deliver(task, Ok(()), Some(reply)),
             (Fate::Doomed(verdict), _) => self.fail(task, verdict.clone()),
             (Fate::Open, _) => {
                 let failure = self.failure_from(task, status, &reply);
@@ -143,7 +153,6 @@ impl Scheduler {
     fn take_reply(&mut self, task: TaskId) -> Option<Reply> {
         let timeline = &self.plane.streams[task.stream()].timeline;
         match timeline.reply_len(task.number()) as usize {
-            0 => Some(Reply::new()),
             len @ ..=INLINE_BYTES => {
                 Some(Reply::from_buf_and_len(timeline.inline_reply(task.number()), len))
             }
@@ -226,7 +235,7 @@ impl Scheduler {
             if matches!(self.pending(task).fate, Fate::Settled) {
                 continue;
             }
-            self.deliver(task, || Err(failure.clone()));
+            self.deliver(task, Err(failure.clone()), None);
             self.trace_failure(task, &failure.error);
             let pending = self.queues[task.stream()].record_mut(task.number());
             if !pending.quiet {

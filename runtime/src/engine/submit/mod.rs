@@ -76,19 +76,26 @@ enum Obstacle {
 }
 
 impl Core {
+    #[inline(always)]
     pub(crate) fn submit(
         self: &Arc<Self>,
         job: &Job<'_>,
         deadline: Option<Duration>,
     ) -> Result<Receipt> {
+        self.check_process()?;
+        let (task, ticket) = self.submit_one(job, deadline)?;
+        Ok(Receipt { core: self.clone(), task, ticket: Some(ticket) })
+    }
+
+    fn submit_one(&self, job: &Job<'_>, deadline: Option<Duration>) -> Result<(TaskId, u32)> {
         let (jobs, terms) = (std::slice::from_ref(job), Terms { deadline, ..Terms::default() });
-        let (mut locked, due) = (self.lock()?, deadline.and_then(after));
+        let (mut locked, due) = (self.relock(), deadline.and_then(after));
         let mut issued = (TaskId::new(0, 0), 0);
         let mut issue = |task, ticket| issued = (task, ticket);
         if let Some(obstacle) = locked.attempt(jobs, terms, due, &mut issue)? {
             locked.persist(obstacle, jobs, terms, due, &mut issue)?;
         }
-        Ok(Receipt { core: self.clone(), task: issued.0, ticket: Some(issued.1) })
+        Ok(issued)
     }
 
     /// Submits all of `jobs`, which are for different streams, or none.
