@@ -1,4 +1,4 @@
-//! Asking for a cache line before it is needed. These are hints: they access no memory.
+//! Asking for a cache line before it is needed. It is a hint, and accesses no memory.
 #![allow(unsafe_code)]
 
 /// Has this core take the line that holds `item`, as for a write.
@@ -8,17 +8,6 @@ pub(crate) fn prefetch_to_write<T>(item: &T) {
     // SAFETY: it never faults, and changes no register or memory.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) item, options(nostack, preserves_flags, readonly));
-    }
-    let _ = item;
-}
-
-/// Has this core fetch the line that holds `item`.
-#[inline(always)]
-pub(crate) fn prefetch<T>(item: &T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: as above.
-    unsafe {
-        std::arch::asm!("prefetcht0 [{}]", in(reg) item, options(nostack, preserves_flags, readonly));
     }
     let _ = item;
 }

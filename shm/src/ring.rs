@@ -3,7 +3,7 @@
 //! The reader never writes here, so it can map the ring read-only. The writer learns that a slot
 //! is free again from the reader's [`Timeline`](crate::Timeline).
 
-use crate::sync::{AtomicU64, Ordering, SharedSlice, fence, prefetch, prefetch_to_write};
+use crate::sync::{AtomicU64, Ordering, SharedSlice, fence, prefetch_to_write};
 
 const LINE_WORDS: usize = 8;
 
@@ -65,10 +65,9 @@ pub struct Slot<'a> {
 }
 
 impl<'a> Slot<'a> {
-    /// Whether its message is there. Polling keeps the second line coming with the first.
+    /// Whether its message is there.
     #[inline]
     pub fn is_published(self) -> bool {
-        self.body.get(LINE_WORDS).inspect(|word| prefetch(*word));
         self.occupant.load(Ordering::Relaxed) == self.number
     }
 

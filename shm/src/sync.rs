@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::thread::futex;
 
-pub(crate) use crate::prefetch::{prefetch, prefetch_to_write};
+pub(crate) use crate::prefetch::prefetch_to_write;
 pub(crate) use crate::view::SharedSlice;
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 

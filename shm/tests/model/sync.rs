@@ -118,6 +118,4 @@ pub fn futex_wake_all(word: &AtomicU32) {
 }
 
 /// Hints mean nothing to the model.
-pub fn prefetch<T>(_: &T) {}
-
 pub fn prefetch_to_write<T>(_: &T) {}
