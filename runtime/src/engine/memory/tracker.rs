@@ -14,6 +14,8 @@ use crate::engine::outcome::failure::Failure;
 
 /// Merging ranges only pays once this much work has gone into their number.
 const MIN_DEBT: usize = 1024;
+/// Ranges that nothing steps over cost only memory, and are often used again.
+const MIN_CROWD: usize = 1 << 15;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Use {
@@ -80,7 +82,7 @@ pub(in crate::engine) struct Tracker {
     /// Starts at byte 0. Most buffers never have another.
     first: Segment,
     rest: BTreeMap<u64, Segment>,
-    /// Segments made or stepped over since they were last merged.
+    /// Segments stepped over since they were last merged.
     debt: usize,
     /// How many were left then.
     merged: usize,
@@ -124,15 +126,23 @@ impl Tracker {
         &mut self,
         range: &Range<u64>,
         retired: &[u64],
-        visit: impl FnMut(&mut Segment),
+        mut visit: impl FnMut(&mut Segment),
     ) {
+        // A slice that has been used before is usually one segment, which one search finds.
+        let mut last_two = self.rest.range_mut(..=range.end).rev();
+        if let (Some((end, _)), Some((start, segment))) = (last_two.next(), last_two.next())
+            && (*start..*end) == *range
+        {
+            return visit(segment);
+        }
         for cut in [range.start, range.end] {
             if cut != 0 && cut != u64::MAX {
                 self.split_at(cut);
             }
         }
         self.each(range, visit);
-        if self.debt > MIN_DEBT.max(2 * self.merged) {
+        let floor = 2 * self.merged;
+        if self.debt > MIN_DEBT.max(floor) || self.rest.len() > MIN_CROWD.max(floor) {
             self.merge(retired);
         }
     }
@@ -141,7 +151,6 @@ impl Tracker {
         let (start, segment) = self.rest.range(..=cut).next_back().unwrap_or((&0, &self.first));
         if *start != cut {
             self.rest.insert(cut, segment.clone());
-            self.debt += 1;
         }
     }
 
