@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Prints the public API, for comparing with the listings in api/.
 
-    list-api.py rust target/doc/chipfork     from `cargo doc -p chipfork --all-features`
-    list-api.py commands target/debug        from the built commands' help
+list-api.py rust target/doc/chipfork     from `cargo doc -p chipfork --all-features`
+list-api.py commands target/debug        from the built commands' help
 """
 
 import html
@@ -80,7 +80,8 @@ def commands(folder: Path, *words: str) -> Iterator[str]:
     command = [str(folder / words[0]), *words[1:], "-h"]
     usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     yield "\n" + " ".join(words)
-    for heading, block in re.findall(r"^(\w+):\n((?:  .*\n)+)", usage, re.MULTILINE):
+    sections = re.findall(r"^(\w+):\n((?:  .*\n)+)", usage, re.MULTILINE)
+    for heading, block in sorted(sections, key=lambda section: section[0] == "Commands"):
         names = re.findall(r"^ {2,6}(\S+(?: \S+)*?)(?:  |$)", block, re.MULTILINE)
         if heading == "Commands":
             for name in (name for name in names if name != "help"):

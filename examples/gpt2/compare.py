@@ -21,9 +21,7 @@ PROMPT = "The capital of France is"
 def run_gpt2(options: argparse.Namespace) -> tuple[list[int], float]:
     command = [options.gpt2, "--json", "--model", options.model, "--prompt", PROMPT]
     command += ["--tokens", str(options.tokens), "--chips", str(options.cores)]
-    report = json.loads(
-        subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-    )
+    report = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     return report["token_ids"], report["tokens_per_second"]
 
 
@@ -62,12 +60,8 @@ def read_memory(memory: np.ndarray, cores: int, passes: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpt2", default="target/release/gpt2", help="the program")
-    parser.add_argument(
-        "--model", default="distilbert/distilgpt2", help="a name or a folder"
-    )
-    parser.add_argument(
-        "--cores", type=int, default=2, help="chips, and PyTorch's threads"
-    )
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    parser.add_argument("--cores", type=int, default=2, help="chips, and PyTorch's threads")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
@@ -75,9 +69,7 @@ def main() -> None:
         parser.error("it takes at least 2 tokens, 1 round and 1 core")
 
     torch.set_num_threads(options.cores)
-    model = transformers.GPT2LMHeadModel.from_pretrained(
-        options.model, dtype=torch.float32
-    ).eval()
+    model = transformers.GPT2LMHeadModel.from_pretrained(options.model, dtype=torch.float32).eval()
     prompt = transformers.AutoTokenizer.from_pretrained(options.model).encode(PROMPT)
     # A token reads every weight once, but for the position embeddings. NumPy asks for huge pages.
     weights = model.num_parameters() - model.transformer.wpe.weight.numel()
@@ -89,16 +81,10 @@ def main() -> None:
         tokens, ours = run_gpt2(options)
         expected, theirs = run_transformers(model, prompt, options.tokens)
         if tokens != expected:
-            sys.exit(
-                f"the tokens differ:\ngpt2:         {tokens}\ntransformers: {expected}"
-            )
-        rounds.append(
-            (ours, theirs, read_memory(memory, options.cores, options.tokens // 2))
-        )
+            sys.exit(f"the tokens differ:\ngpt2:         {tokens}\ntransformers: {expected}")
+        rounds.append((ours, theirs, read_memory(memory, options.cores, options.tokens // 2)))
 
-    print(
-        f"{options.model}, {options.cores} cores, {options.tokens} tokens, the same from both"
-    )
+    print(f"{options.model}, {options.cores} cores, {options.tokens} tokens, the same from both")
     print(f"Tokens a second: median of {options.rounds} rounds (lowest to highest)")
     names = (
         "gpt2",
@@ -110,12 +96,8 @@ def main() -> None:
         medians.append(statistics.median(rates))
         print(f"  {name:<44}{medians[-1]:7.1f}  ({min(rates):.1f} to {max(rates):.1f})")
     ours, theirs, limit = medians
-    print(
-        f"The limit is {memory.nbytes / 1e6:.0f} MB at {limit * memory.nbytes / 1e9:.1f} GB/s."
-    )
-    print(
-        f"gpt2 is {ours / theirs:.2f} times transformers, and {ours / limit:.0%} of the limit."
-    )
+    print(f"The limit is {memory.nbytes / 1e6:.0f} MB at {limit * memory.nbytes / 1e9:.1f} GB/s.")
+    print(f"gpt2 is {ours / theirs:.2f} times transformers, and {ours / limit:.0%} of the limit.")
 
 
 if __name__ == "__main__":
