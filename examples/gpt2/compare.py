@@ -25,14 +25,14 @@ def run_gpt2(options: argparse.Namespace) -> tuple[list[int], float]:
     return report["token_ids"], report["tokens_per_second"]
 
 
-@torch.inference_mode()
 def run_transformers(
     model: torch.nn.Module, prompt: list[int], count: int
 ) -> tuple[list[int], float]:
     """A bare loop with a KV cache, timed as `gpt2` is: from the first new token to the last."""
     tokens, times, cache, new = [], [], None, prompt
     for _ in range(count):
-        output = model(torch.tensor([new]), past_key_values=cache, use_cache=True)
+        with torch.inference_mode():
+            output = model(torch.tensor([new]), past_key_values=cache, use_cache=True)
         cache, new = output.past_key_values, [int(output.logits[0, -1].argmax())]
         tokens += new
         times.append(time.perf_counter())
