@@ -2,13 +2,17 @@
 //!
 //! Python's streams do not say whether they hold anything. So the `write` of each, and of its
 //! buffer, gets a wrapper. That is native, to stay out of tracebacks and debuggers.
+#![allow(unsafe_code)]
 
+use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::exceptions::PyTypeError;
+use pyo3::ffi::{self, PyObject};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyCFunction, PyDict, PyString, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 
 use crate::gil;
 use crate::guard::Guard;
@@ -46,18 +50,40 @@ impl Stream {
     }
 }
 
+/// Gives `file` a built-in method of its own. Like the one that it hides, it is bound to the file,
+/// and so is pickled as that file's `write`.
 fn note_writes(file: &Bound<'_, PyAny>) -> PyResult<()> {
-    let write = file.getattr("write")?.unbind();
-    let wrapper = move |args: &Bound<'_, PyTuple>, kwargs: Option<&Bound<'_, PyDict>>| {
-        if kwargs.is_some_and(|kwargs| !kwargs.is_empty()) {
-            return Err(PyTypeError::new_err("write() takes no keyword arguments"));
-        }
-        let count = gil::call(write.bind(args.py()), args);
-        // Afterwards, since another thread may flush while this one writes.
-        mark_output();
-        count.map(Bound::unbind)
+    static mut WRITE: ffi::PyMethodDef = ffi::PyMethodDef {
+        ml_name: c"write".as_ptr(),
+        ml_meth: ffi::PyMethodDefPointer { PyCFunction: write },
+        ml_flags: ffi::METH_O,
+        ml_doc: null(),
     };
-    file.setattr("write", PyCFunction::new_closure(file.py(), Some(c"write"), None, wrapper)?)
+    if file.getattr("__dict__")?.contains("write")? || !file.get_type().hasattr("write")? {
+        return Err(PyTypeError::new_err("only the `write` of a file's class can be watched"));
+    }
+    // SAFETY: the definition is static and never written, and the call returns a new reference.
+    let method = unsafe {
+        let method = ffi::PyCFunction_NewEx(&raw mut WRITE, file.as_ptr(), null_mut());
+        Bound::from_owned_ptr_or_err(file.py(), method)?
+    };
+    file.setattr("write", method)
+}
+
+unsafe extern "C" fn write(file: *mut PyObject, data: *mut PyObject) -> *mut PyObject {
+    // SAFETY: Python calls a method with the GIL held, and lends it both objects.
+    let (py, file, data) = unsafe {
+        let py = Python::assume_attached();
+        (py, Bound::from_borrowed_ptr(py, file), Bound::from_borrowed_ptr(py, data))
+    };
+    let count = gil::getattr(&file.get_type(), intern!(py, "write"))
+        .and_then(|write| gil::call(&write, &PyTuple::new(py, [file, data])?));
+    // Afterwards, since another thread may flush while this one writes.
+    mark_output();
+    count.map(Bound::into_ptr).unwrap_or_else(|error| {
+        error.restore(py);
+        null_mut()
+    })
 }
 
 /// Begins to watch `sys.stdout` and `sys.stderr`. If that fails, they always count as written.

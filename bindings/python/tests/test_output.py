@@ -1,5 +1,6 @@
 """Workers' output, with a prefix or in a file for each."""
 
+import copy
 import ctypes
 import os
 import signal
@@ -7,10 +8,11 @@ import subprocess
 import sys
 import textwrap
 
+import cloudpickle
 import pytest
 
 import chipfork
-from rig import DEADLINE
+from rig import DEADLINE, value
 
 
 def write_in_every_way(name):
@@ -35,6 +37,17 @@ def write_pieces(letter, pieces, size):
     for _ in range(pieces):
         os.write(1, letter * size)
     os.write(1, b"\n")
+
+
+def test_a_workers_write_methods_are_pickled_and_copied_as_pythons_own(rt):
+    def write_methods():
+        write = sys.stdout.write
+        assert write.__self__ is sys.stdout and copy.deepcopy(write) is write
+        with pytest.raises(TypeError, match="must be str"):
+            write(b"")
+        return write, cloudpickle.loads(cloudpickle.dumps(sys.stderr.write))
+
+    assert value(rt.hosts[0], write_methods) == (sys.stdout.write, sys.stderr.write)
 
 
 def test_an_unfinished_line_is_flushed_when_its_task_ends_however_it_was_written(capfd):
