@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use crate::error::{OrRaise, blocking, duration, invalid};
 use crate::memory::Memory;
+use crate::sharing::WindowHandle;
 
 #[pyclass(frozen, module = "chipfork._native")]
 pub(crate) struct Buffer {
@@ -57,8 +58,13 @@ macro_rules! with_width {
 }
 pub(crate) use with_width;
 
-pub(crate) fn grant(writable: bool) -> Grant {
+fn grant(writable: bool) -> Grant {
     if writable { Grant::ReadWrite } else { Grant::Read }
+}
+
+/// `peers` are chips, each with whether it may write.
+pub(crate) fn grants(peers: Vec<(usize, bool)>) -> Vec<(usize, Grant)> {
+    peers.into_iter().map(|(peer, writable)| (peer, grant(writable))).collect()
 }
 
 impl From<chipfork::Buffer<u8>> for Buffer {
@@ -176,5 +182,10 @@ impl Buffer {
 
     fn set_grant(&self, py: Python<'_>, peer: usize, writable: Option<bool>) -> PyResult<()> {
         blocking(py, || self.window()?.set_grant(peer, writable.map(grant)))
+    }
+
+    fn export(&self, py: Python<'_>) -> PyResult<WindowHandle> {
+        // SAFETY: Python's `export` passes this contract on to its caller.
+        blocking(py, || unsafe { self.window()?.export() }.map(WindowHandle))
     }
 }

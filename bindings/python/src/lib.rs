@@ -30,6 +30,7 @@ mod plain;
 mod pool;
 mod runtime;
 mod serve;
+mod sharing;
 mod stacks;
 mod standby;
 mod stream;
@@ -65,6 +66,7 @@ mod _native {
         plain::write::{dump_plain, dump_plain_arguments},
         pool::{Pool, PoolTask},
         runtime::{Events, Runtime, inspect_process, list_chips},
+        sharing::WindowHandle,
         standby::{give_way, record_step},
         stream::{DeviceKernel, Kernel, Signal, Stream},
         task::TaskHandle,

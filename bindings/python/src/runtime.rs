@@ -10,12 +10,13 @@ use chipfork::backend::BuiltIn;
 use chipfork::{Builder, DynamicKernel, Event, Program, RestartPolicy, Worker, WorkerId, heap};
 use pyo3::prelude::*;
 
-use crate::buffer::{Buffer, grant};
+use crate::buffer::{Buffer, grants};
 use crate::error::{OrRaise, blocking, duration, exception, from_json, invalid, to_json, warn};
 use crate::graph::Recording;
 use crate::group::Group;
 use crate::heap::Parcel;
 use crate::messages::Messages;
+use crate::sharing::WindowHandle;
 use crate::stream::{DeviceKernel, Kernel, Signal, Stream};
 use crate::{serve, standby};
 
@@ -49,6 +50,7 @@ struct Options {
     ignore_signals: Vec<i32>,
     restart: String,
     restart_budget: Option<(u32, f64)>,
+    restart_backoff: Option<(f64, f64)>,
     hand_over_queued: bool,
     restart_on_error: bool,
     start_timeout: Option<f64>,
@@ -101,6 +103,9 @@ impl Options {
         };
         if let Some((restarts, period)) = self.restart_budget {
             policy = policy.budget(restarts, duration(Some(period))?);
+        }
+        if let Some((first, longest)) = self.restart_backoff {
+            policy = policy.backoff(duration(Some(first))?, duration(Some(longest))?);
         }
         Ok(policy.hand_over_queued(self.hand_over_queued).restart_on_error(self.restart_on_error))
     }
@@ -292,7 +297,6 @@ impl Runtime {
         blocking(py, || self.runtime.chip(chip)?.device_malloc(len).map(Buffer::from))
     }
 
-    /// `peers` are chips, each with whether it may write.
     fn vmm_window(
         &self,
         py: Python<'_>,
@@ -301,10 +305,23 @@ impl Runtime {
         capacity: usize,
         peers: Vec<(usize, bool)>,
     ) -> PyResult<Buffer> {
-        let peers: Vec<_> = peers.into_iter().map(|(peer, writes)| (peer, grant(writes))).collect();
         blocking(py, || {
-            let mut window = self.runtime.chip(chip)?.reserve_window(capacity, &peers)?;
+            let mut window = self.runtime.chip(chip)?.reserve_window(capacity, &grants(peers))?;
             window.grow(len).map(|()| window.into())
+        })
+    }
+
+    fn import_window(
+        &self,
+        py: Python<'_>,
+        chip: usize,
+        handle: &WindowHandle,
+        peers: Vec<(usize, bool)>,
+    ) -> PyResult<Buffer> {
+        blocking(py, || {
+            let chip = self.runtime.chip(chip)?;
+            // SAFETY: Python's `import_window` passes this contract on to its caller.
+            unsafe { chip.import_window(&handle.0, &grants(peers)) }.map(Buffer::from)
         })
     }
 

@@ -13,7 +13,17 @@ from pathlib import Path
 import pytest
 
 import chipfork
-from rig import DEADLINE, eventually, failure, finish, is_gone, refused, run_script, start_script
+from rig import (
+    DEADLINE,
+    eventually,
+    failure,
+    finish,
+    is_gone,
+    kill,
+    refused,
+    run_script,
+    start_script,
+)
 
 
 def crash():
@@ -200,3 +210,13 @@ def test_a_kernels_forked_child_exits_and_never_answers_for_the_worker(rt, leave
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), os.getpid()
 
     assert rt.hosts[0].submit(fork).result(DEADLINE) == (status, rt.hosts[0].pid)
+
+
+def test_a_second_restart_waits_for_the_backoff():
+    with chipfork.Runtime(hosts=1, restart_backoff=(3600, 3600)) as rt:
+        worker = rt.hosts[0]
+        kill(rt, worker)
+        assert worker.wait_ready(DEADLINE) == 1
+        kill(rt, worker)
+        with refused("DEADLINE_EXCEEDED"):
+            worker.wait_ready(0.3)

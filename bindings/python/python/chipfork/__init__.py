@@ -27,6 +27,7 @@ from ._recording import Input
 from ._remote import Remote
 from ._runtime import Event, Events, Runtime, inspect, list_chips
 from ._shared import Shared
+from ._sharing import WindowHandle
 from ._stream import Chip, DeviceKernel, Signal, Stream, Worker
 from ._task import GroupTask, Task
 from ._wire import per_rank
@@ -57,6 +58,7 @@ __all__ = [
     "Stream",
     "Task",
     "Window",
+    "WindowHandle",
     "Worker",
     "WorkerId",
     "WorkerInfo",

@@ -10,6 +10,7 @@ from ._dtypes import array_type, dtype_of, name_of
 from ._errors import Error, error, expect, invalid
 from ._layout import Shape, ShapeLike
 from ._session import Session, receiving
+from ._sharing import WindowHandle
 
 if TYPE_CHECKING:
     import numpy as np
@@ -124,10 +125,8 @@ class Buffer(_native.Exporter):
 
         Raises `INVALID_ARGUMENT` if that has another size.
         """
-        lengths, size = _layout.dimensions(shape), math.prod(self._shape)
-        if lengths.count(-1) == 1 and 0 not in lengths:
-            rest = size // -math.prod(lengths)
-            lengths = tuple(rest if length == -1 else length for length in lengths)
+        size = math.prod(self._shape)
+        lengths = _layout.completed(shape, size)
         if math.prod(_layout.measure(lengths, self._dtype)[0]) != size:
             raise invalid(f"{self!r} cannot take the shape {shape}")
         return Buffer(self._session, self._native, lengths, self._dtype)
@@ -208,6 +207,14 @@ class Window(Buffer):
         """
         writable = None if grant is None else is_writable(grant)
         self._native.set_grant(_layout.count(peer, "a peer"), writable)
+
+    def export(self) -> WindowHandle:
+        """A handle to its present length, for `Chip.import_window`. It waits for no task.
+
+        Runtimes do not order each other's tasks: while a task uses a range, no other holder may
+        write it, nor read it if it is being written. Raises `LIMIT_EXCEEDED` if no descriptor is free.
+        """
+        return WindowHandle(self._native.export())
 
 
 def claim(chip: int, offer: str, shape: Shape, dtype: str) -> Buffer:

@@ -38,6 +38,14 @@ def dimensions(shape: ShapeLike) -> Shape:
     return tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
 
 
+def completed(shape: ShapeLike, size: int) -> Shape:
+    """`shape`, with a length of -1 replaced by what the others leave of `size` elements."""
+    lengths = dimensions(shape)
+    if lengths.count(-1) != 1 or 0 in lengths:
+        return lengths
+    return tuple(size // -math.prod(lengths) if length == -1 else length for length in lengths)
+
+
 def measure(shape: ShapeLike, dtype: DTypeLike) -> tuple[Shape, np.dtype[Any], int]:
     """The shape, the dtype and the number of bytes."""
     lengths, element = dimensions(shape), dtype_of(dtype)

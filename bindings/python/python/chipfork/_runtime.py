@@ -35,9 +35,9 @@ from ._session import Session
 from ._shared import Shared
 from ._signals import signal_numbers
 from ._stream import Chip, DeviceKernel, Signal, Worker
-from ._task import wait_in_slices
 from ._variables import Variables
 from ._vendor_libraries import search_path_for
+from ._waits import wait_in_slices
 
 if TYPE_CHECKING:
     from ._dtypes import DTypeLike
@@ -71,6 +71,8 @@ class Runtime:
         ignore_signals: Signals that workers ignore, such as a job scheduler's `signal.SIGTERM`.
         restart: Who is replaced after a death: the worker, all of its kind, or nobody.
         restart_budget: At most so many restarts in so many seconds.
+        restart_backoff: The seconds before the second restart in that period, and the most that
+            they double to. The first restart is immediate.
         restart_on_error: Whether a rank's exception in a group task restarts the group before its
             next task. Ranks that use `torch.distributed` need this.
         hand_over_queued: Whether a dead worker's queued tasks go to its replacement, or fail.
@@ -111,6 +113,7 @@ class Runtime:
         ignore_signals: Iterable[int] = (),
         restart: Literal["worker", "group", "never"] = "worker",
         restart_budget: tuple[int, float] | None = None,
+        restart_backoff: tuple[float, float] | None = None,
         restart_on_error: bool = False,
         hand_over_queued: bool = False,
         start_timeout: float | None = None,
@@ -154,6 +157,7 @@ class Runtime:
             "ignore_signals": signal_numbers(ignore_signals),
             "restart": restart,
             "restart_budget": restart_budget,
+            "restart_backoff": restart_backoff,
             "restart_on_error": restart_on_error,
             "hand_over_queued": hand_over_queued,
             "start_timeout": start_timeout,

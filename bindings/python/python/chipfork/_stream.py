@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from . import _layout, _native
 from ._buffer import Buffer, Grant, Window, Written, access_of, as_buffer, copy_ends, is_writable
+from ._dtypes import dtype_of
 from ._errors import WorkerId, error, expect, invalid, worker_id
 from ._layout import ShapeLike, count
 from ._messages import index_of
 from ._persistent import check_name
 from ._recording import Input
 from ._session import Session
-from ._task import Task, wait_in_slices
+from ._sharing import WindowHandle
+from ._task import Task
+from ._waits import wait_in_slices
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -308,9 +311,34 @@ class Chip(Worker):
         if capacity < length:
             raise invalid(f"a capacity of {capacity} is too small for the shape {shape}")
         most = _layout.measure((capacity, *shape[1:]), dtype)[2]
-        grants = peers if isinstance(peers, Mapping) else dict.fromkeys(peers, "read")
-        writers = [(count(peer, "a peer"), is_writable(grant)) for peer, grant in grants.items()]
-        native = self._session.native.vmm_window(self.index, nbytes, most, writers)
+        native = self._session.native.vmm_window(self.index, nbytes, most, _grants(peers))
         window = Window(self._session, native, shape, dtype)
         window._capacity = capacity
         return window
+
+    def import_window(
+        self,
+        handle: WindowHandle,
+        shape: ShapeLike,
+        dtype: DTypeLike,
+        peers: Iterable[int] | Mapping[int, Grant] = (),
+    ) -> Window:
+        """The bytes behind `handle` as a window of this chip, which cannot grow. One length may be -1.
+
+        The rule of `Window.export` holds here too, and you must trust the process that exported it.
+        Raises `NOT_SUPPORTED` if it is another backend's, and `INVALID_ARGUMENT` for another size.
+        """
+        exported, dtype = expect(WindowHandle, handle)._native, dtype_of(dtype)
+        native = self._session.native.import_window(self.index, exported, _grants(peers))
+        lengths = _layout.completed(shape, len(native) // dtype.itemsize)
+        if _layout.measure(lengths, dtype)[2] != len(native):
+            raise invalid(f"the window's {len(native)} bytes are not {dtype} of the shape {shape}")
+        window = Window(self._session, native, lengths, dtype)
+        window._capacity = lengths[0] if lengths else 1
+        return window
+
+
+def _grants(peers: Iterable[int] | Mapping[int, Grant]) -> list[tuple[int, bool]]:
+    """Each peer, with whether it may write."""
+    grants = peers if isinstance(peers, Mapping) else dict.fromkeys(peers, "read")
+    return [(count(peer, "a peer"), is_writable(grant)) for peer, grant in grants.items()]

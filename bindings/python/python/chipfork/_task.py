@@ -8,7 +8,7 @@ import math
 import sys
 import time
 from _thread import TIMEOUT_MAX, RLock
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import CancelledError
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -26,24 +26,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_SLICE_SECONDS = 0.05
 _UNSET: Any = object()
 # However short its timeout, a wait gives another thread this long to decode the same task.
 _DECODING_SECONDS = 0.5
 # These modules call `exception` for their own purposes, which shows the application nothing.
 _STANDARD_CALLERS = "concurrent.futures._base", "asyncio.futures"
-
-
-def wait_in_slices(wait: Callable[[float], T], timeout: float | None, what: str) -> T:
-    """Waits in short steps, for a native wait that does not check for Ctrl-C."""
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    while True:
-        _native.Cancellation.check()
-        left = deadline - time.monotonic()
-        with contextlib.suppress(TimeoutError):
-            return wait(min(left, _SLICE_SECONDS))
-        if left <= 0:
-            raise error("DEADLINE_EXCEEDED", f"the timeout passed while waiting for {what}")
 
 
 class Task(WatchedFuture[T]):
