@@ -205,6 +205,15 @@ impl<R> GroupTask<R> {
         self.wait_until(after(timeout))
     }
 
+    /// Waits for one rank alone, for at most `timeout`, and returns its own value or error.
+    ///
+    /// # Errors
+    /// `INVALID_ARGUMENT` if there is no such rank; else as [`Task::wait_timeout`].
+    pub fn wait_rank(&self, rank: usize, timeout: Duration) -> Result<R> {
+        let replies = Receipt::wait(slice::from_ref(self.rank(rank)?), after(timeout))?;
+        (self.decode)(&replies[0].bytes())
+    }
+
     /// Whether every rank has ended.
     pub fn is_finished(&self) -> bool {
         self.ranks.chunks(1).all(Receipt::is_ready)
