@@ -3,21 +3,26 @@
 //
 // - A function returns CHIPFORK_OK, or a status that chipfork_last_error() explains.
 // - Results go to the last parameters. Free each handle with its _release function, in any order.
-// - Any thread may use a handle, and several at once, until it is released.
+// - Any thread may use a handle, and several at once, unless its type says otherwise.
 // - Zero a struct that starts with `size`, then set `size` to its sizeof. Such structs can grow.
-// - Text is UTF-8, except paths and environment variables. No pointer is kept after a call,
-//   except the array of a send or receive that is still in progress.
+// - Text is UTF-8, except paths and environment variables. No pointer is kept after a call, except
+//   for a callback, an offer, and a send or receive that is still in progress.
 //
 // Statuses are named below without their CHIPFORK_. Besides those that a function names:
-// - Any gives INVALID_ARGUMENT for a null pointer, an unknown constant or an index that names
-//   nothing; FOREIGN_RUNTIME for another runtime's handle; and CLOSED if it needs a closed runtime.
+// - Any gives INVALID_ARGUMENT for a null pointer, an unknown constant, an index that names nothing
+//   or lengths that do not fit. An empty array and `user_data` may be null.
+// - Any gives FOREIGN_RUNTIME for another runtime's handle; CLOSED if it needs a runtime that is
+//   closed or belongs to the parent of a fork; and WORKER_DIED if it needs a worker that dies or
+//   is gone for good, or the supervisor has died.
 // - One that takes a range gives OUT_OF_BOUNDS if that leaves its buffer, MISALIGNED unless it is
-//   whole elements, and BACKING_LOST if its memory died with a worker.
+//   whole elements, and BACKING_LOST if it needs memory that died with a worker.
 // - One that makes a task gives UNSUPPORTED_ENDPOINT_RELATION for a buffer that the worker cannot
 //   reach, ACCESS_DENIED for a write that is not granted, ALIASED_WRITE if a written range overlaps
-//   another, and WORKER_DIED if the worker is gone for good. Then nothing runs.
-// - Any task can fail with WORKER_DIED, DEADLINE_EXCEEDED or CANCELLED, and with UPSTREAM_FAILED
-//   if it reads what a failed task should have written.
+//   another, LIMIT_EXCEEDED past 4,096 ranges or 1 GiB of parameters, and OUT_OF_MEMORY if long
+//   parameters find the arena full. Then nothing runs. While its stream is full it waits, and gives
+//   DEADLINE_EXCEEDED if the task's deadline passes meanwhile.
+// - Any task can fail with WORKER_DIED, DEADLINE_EXCEEDED, CANCELLED or CLOSED, and with
+//   UPSTREAM_FAILED if it reads what a failed task should have written.
 // - One that takes a timeout gives DEADLINE_EXCEEDED when that passes.
 
 #ifndef CHIPFORK_H
@@ -26,6 +31,15 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+// The first number of this header's version.
+#define CHIPFORK_VERSION_MAJOR 0
+
+// Its second number.
+#define CHIPFORK_VERSION_MINOR 1
+
+// Its third number.
+#define CHIPFORK_VERSION_PATCH 0
 
 // It has windows, and they outlive its worker.
 #define CHIPFORK_CAPABILITY_WINDOWS 1
@@ -52,7 +66,7 @@
 // first answer counts.
 typedef struct chipfork_answer chipfork_answer;
 
-// Bytes in memory of any backing. A new buffer reads as zero.
+// Bytes in memory of any backing. What the runtime allocates reads as zero at first.
 typedef struct chipfork_buffer chipfork_buffer;
 
 // The ranks of the group task that is running in this worker, or all chips in their init hooks.
@@ -72,11 +86,15 @@ typedef struct chipfork_error chipfork_error;
 // A subscription to a runtime's events, for one thread at a time.
 typedef struct chipfork_events chipfork_events;
 
+// Recorded tasks, with the order that their ranges imply. It does not keep their buffers alive.
+typedef struct chipfork_graph chipfork_graph;
+
 // Chips that run tasks together, on their main streams. Each array that goes with a group has one
 // item for each rank. A collective is fastest if every rank can read every source.
 typedef struct chipfork_group chipfork_group;
 
-// A reader of the items that a kernel emits. It outlives its task's handle.
+// A reader of the items that a kernel emits. It outlives its task's handle, and is for one thread at
+// a time.
 typedef struct chipfork_items chipfork_items;
 
 // A function or device program that a runtime's workers can run.
@@ -89,6 +107,9 @@ typedef struct chipfork_persistent chipfork_persistent;
 // All workers' persistent memory at one moment, by worker and then by name.
 typedef struct chipfork_persistent_list chipfork_persistent_list;
 
+// A graph that is being recorded.
+typedef struct chipfork_recording chipfork_recording;
+
 // A send or receive in progress.
 typedef struct chipfork_request chipfork_request;
 
@@ -98,7 +119,8 @@ typedef struct chipfork_runtime chipfork_runtime;
 // A 64-bit word that streams and the application write and wait for.
 typedef struct chipfork_signal chipfork_signal;
 
-// What one worker's init hook made. After that worker's death it gives `STALE_HANDLE`.
+// What one worker's init hook made. After that worker's death it gives `STALE_HANDLE`, and its
+// bindings are gone.
 typedef struct chipfork_state chipfork_state;
 
 // An in-order queue of tasks on one worker. A task also waits for earlier tasks, on any stream,
@@ -171,27 +193,31 @@ typedef struct chipfork_affinity {
     size_t cpu_count;
 } chipfork_affinity;
 
+// Frees what `data` points to. An exception that leaves it aborts the worker.
+typedef void (*chipfork_destroy_fn)(void *data);
+
 // A runtime's configuration. A zero field has its default.
 typedef struct chipfork_options {
     // `sizeof(chipfork_options)`.
     size_t size;
-    // The number of host workers.
+    // The number of host workers: at most 256.
     uint32_t hosts;
-    // The number of chips.
+    // The number of chips: at most 64.
     uint32_t chips;
     // "cpu" (the default), "opencl", "cuda" or "hip".
     const char *backend;
-    // The streams of each chip, its main one included.
+    // The streams of each chip, its main one included: at most 16, and by default 4.
     uint32_t streams_per_chip;
-    // How many tasks a stream holds before submitting waits: a power of two.
+    // How many tasks a stream holds before submitting waits: a power of two, by default 1,024.
     uint32_t ring_slots;
-    // The address space for `FORK_SHM`.
+    // The address space for `FORK_SHM`; by default as much as the machine has memory.
     uint64_t arena_bytes;
-    // The memory that each chip may hand out.
+    // The memory that each chip may hand out; by default all that its backend reports.
     uint64_t chip_memory;
-    // How long a worker may take to open its chip and run its hook.
+    // How long a worker may take to open its chip and run its hook; by default a minute.
     uint64_t start_timeout_ns;
-    // How long a task may run on after its deadline or a stop, before its worker is killed.
+    // How long a task may run on after its deadline or a stop, before its worker is killed; by
+    // default 200 ms.
     uint64_t stop_grace_ns;
     // Variables for workers.
     const struct chipfork_variable *env;
@@ -211,15 +237,16 @@ typedef struct chipfork_options {
     chipfork_restart restart;
     // 1 to hand a dead worker's queued tasks to its replacement, and not fail them.
     uint32_t hand_over_queued;
-    // The most restarts within any `restart_period_ns`, which it needs.
+    // The most restarts within any `restart_period_ns`, which it needs. With a period, 0 allows none.
     uint64_t restart_budget;
-    // The period of that budget.
+    // The period of that budget. Without it, the budget is 32 in a minute.
     uint64_t restart_period_ns;
     // The wait before the second restart in a period. It needs `longest_backoff_ns`.
     uint64_t first_backoff_ns;
-    // What that wait doubles up to.
+    // What that wait doubles up to. Without it, the wait goes from 10 ms to 1 s.
     uint64_t longest_backoff_ns;
     // The path of the helper program, if it is not `chipfork/supervisor` beside the library.
+    // With it, the program's own functions cannot be kernels, even after `chipfork_main`.
     const char *supervisor;
     // The path for a timeline of every task, which Perfetto opens. It is whole after the close.
     const char *trace;
@@ -245,6 +272,12 @@ typedef struct chipfork_options {
     size_t device_count;
     // How long workers and waiters poll before they sleep, where each has a core.
     uint64_t spin_ns;
+    // The destructor of what the init hook has stored. It runs at the close, on the thread that ran
+    // the hook. It has the rest of the close's grace and at least 2 s; after tasks were cut short,
+    // at most the stop grace. A worker that dies or is restarted skips it.
+    chipfork_destroy_fn destroy;
+    // Or its name in `init_library`.
+    const char *destroy_symbol;
 } chipfork_options;
 
 // What a chip is and can do. Its texts live as long as the runtime's handle.
@@ -301,8 +334,12 @@ typedef struct chipfork_range {
     uint64_t bytes;
 } chipfork_range;
 
+// The type that a task sees a range as. A buffer itself holds bytes.
+typedef uint32_t chipfork_element;
+
 // A kernel. `parameters` is aligned for any scalar. To fail its task, it returns the status of the
-// call that has just failed, such as `chipfork_fail`. An exception that leaves it aborts the worker.
+// call that has just failed, such as `chipfork_fail`. Any other status but `OK` fails the task with
+// `KERNEL_FAILED`. An exception that leaves it aborts the worker.
 typedef chipfork_status (*chipfork_kernel_fn)(const struct chipfork_context *context,
                                               const void *parameters,
                                               size_t parameter_bytes);
@@ -324,9 +361,6 @@ typedef struct chipfork_program {
     // Their number.
     size_t option_count;
 } chipfork_program;
-
-// The type that a task sees a range as. A buffer itself holds bytes.
-typedef uint32_t chipfork_element;
 
 // A buffer argument of a kernel.
 typedef struct chipfork_arg {
@@ -371,7 +405,7 @@ typedef struct chipfork_launch_options {
     // The number of blocks, or work-groups: 1 in each unused dimension. If the first is 0, the
     // kernel is only loaded; another 0 is `INVALID_ARGUMENT`.
     uint32_t blocks[3];
-    // The threads in each: 1 in each unused dimension.
+    // The threads in each: 1 in each unused dimension. A 0 is `INVALID_ARGUMENT`.
     uint32_t threads[3];
     // Each block's dynamic shared memory. In OpenCL it is a last, `__local` parameter.
     size_t shared_bytes;
@@ -389,7 +423,7 @@ typedef struct chipfork_context_info {
     uint32_t rank;
     // The number of ranks in its group task; 1 outside one.
     uint32_t group_size;
-    // The number of its buffer arguments.
+    // The number of its buffer arguments, without bound ones.
     size_t arg_count;
 } chipfork_context_info;
 
@@ -411,8 +445,23 @@ typedef struct chipfork_span {
     chipfork_access access;
 } chipfork_span;
 
+// Memory that a kernel has offered. Copy it into the task's reply. It needs no alignment, so it
+// can be claimed where it lies there.
+typedef struct chipfork_offer {
+    // Only the library reads these.
+    uint8_t opaque[128];
+} chipfork_offer;
+
 // How a reduction combines elements.
 typedef uint32_t chipfork_reduce_op;
+
+// The value of one of a graph's inputs, for one launch.
+typedef struct chipfork_input_value {
+    // Its bytes, which are copied.
+    const void *data;
+    // Their number.
+    size_t bytes;
+} chipfork_input_value;
 
 // Elements in any memory that a kernel holds: at `host`, or else in the chip's memory.
 typedef struct chipfork_array {
@@ -425,6 +474,12 @@ typedef struct chipfork_array {
     // Where they start in `device`, in bytes.
     uint64_t offset;
 } chipfork_array;
+
+// Gets what `chipfork_task_wait` would give. `error` is NULL after a success, and lasts for the
+// call. An exception that leaves it aborts the program.
+typedef void (*chipfork_ready_fn)(chipfork_status status,
+                                  const struct chipfork_error *error,
+                                  void *user_data);
 
 // What happened to a worker. Later versions may add kinds.
 typedef uint32_t chipfork_event_kind;
@@ -461,6 +516,31 @@ typedef struct chipfork_persistent_info {
     uint64_t filled;
 } chipfork_persistent_info;
 
+// A step in a worker that can be made to fail.
+typedef uint32_t chipfork_site;
+
+// A failure to inject.
+typedef struct chipfork_fault {
+    // `sizeof(chipfork_fault)`.
+    size_t size;
+    // The step that fails.
+    chipfork_site site;
+    // `OUT_OF_MEMORY`, `NOT_SUPPORTED`, `POISONED`, `INVALID_PROGRAM`, `DISPATCH_FAILED` or
+    // `KERNEL_COMPILE_FAILED`.
+    chipfork_status status;
+    // For all but `OUT_OF_MEMORY`: the error's "subject", "fix" or "log". It may be NULL.
+    const char *text;
+    // For `OUT_OF_MEMORY`: the fact "requested".
+    uint64_t requested;
+    // For `OUT_OF_MEMORY`: the fact "available".
+    uint64_t available;
+    // For `DISPATCH_FAILED`: the fact "driver_code".
+    int64_t driver_code;
+} chipfork_fault;
+
+// A moment at which a worker can be killed.
+typedef uint32_t chipfork_kill_point;
+
 // Success.
 #define CHIPFORK_OK 0
 
@@ -494,10 +574,10 @@ typedef struct chipfork_persistent_info {
 // The buffer's memory died with its worker.
 #define CHIPFORK_BACKING_LOST 9
 
-// A view or binding of the buffer is in the way.
+// A binding of the buffer is in the way.
 #define CHIPFORK_BUFFER_BUSY 10
 
-// A pool has too little memory left.
+// The arena, /dev/shm or a chip has too little memory left.
 #define CHIPFORK_OUT_OF_MEMORY 11
 
 // A limit of chipfork or of the system was reached.
@@ -527,7 +607,7 @@ typedef struct chipfork_persistent_info {
 // A task's deadline or a wait's timeout passed.
 #define CHIPFORK_DEADLINE_EXCEEDED 20
 
-// The task was cancelled before it started.
+// The task was cancelled or stopped.
 #define CHIPFORK_CANCELLED 21
 
 // A task that this depends on failed: see `chipfork_error_cause`.
@@ -536,7 +616,7 @@ typedef struct chipfork_persistent_info {
 // The runtime or a worker could not start.
 #define CHIPFORK_START_FAILED 23
 
-// A lock's holder panicked.
+// A lock's holder panicked, or the runtime's own thread did.
 #define CHIPFORK_POISONED 24
 
 // The runtime is closed, or belongs to another process.
@@ -596,11 +676,44 @@ typedef struct chipfork_persistent_info {
 // Bitwise "exclusive or".
 #define CHIPFORK_BIT_XOR 8
 
-// It has died. Its tasks have failed by now.
+// It has died. Its tasks have failed by now, but for those that are handed over.
 #define CHIPFORK_EVENT_DIED 1
 
 // A replacement has run its init hook, and takes tasks.
 #define CHIPFORK_EVENT_REPLACED 2
+
+// Allocating a `DEVICE_MALLOC` buffer, or making or growing a window.
+#define CHIPFORK_SITE_ALLOCATE 1
+
+// Mapping a named object or window, on the worker's first use of it.
+#define CHIPFORK_SITE_IMPORT 2
+
+// Loading a kernel, on the worker's first use of it.
+#define CHIPFORK_SITE_COMPILE 3
+
+// Dispatching a task that has passed validation.
+#define CHIPFORK_SITE_DISPATCH 4
+
+// It has taken a task from its queue, and not yet started it.
+#define CHIPFORK_KILL_TASK_RECEIVED 1
+
+// It has validated a task, and not yet run it.
+#define CHIPFORK_KILL_BEFORE_DISPATCH 2
+
+// It has run a task, and not yet said so.
+#define CHIPFORK_KILL_AFTER_DISPATCH 3
+
+// It has written the first part of a reply of more than 48 bytes.
+#define CHIPFORK_KILL_MID_REPLY 4
+
+// It is half-way through importing a buffer.
+#define CHIPFORK_KILL_IMPORT 5
+
+// It has allocated memory, and not yet said so.
+#define CHIPFORK_KILL_ALLOCATE 6
+
+// It is about to enter a barrier.
+#define CHIPFORK_KILL_BARRIER 7
 
 // `uint8_t`.
 #define CHIPFORK_U8 0
@@ -669,7 +782,11 @@ typedef struct chipfork_persistent_info {
 extern "C" {
 #endif // __cplusplus
 
-// The error of this thread's last failed call, or NULL. It lives until the next one fails.
+// The version of the library that is loaded, such as "0.1.0". It may differ from the header's.
+const char *chipfork_version(void);
+
+// The error of this thread's last failed call, or NULL. It lives until the next one fails, or until
+// the thread, kernel or hook ends.
 const struct chipfork_error *chipfork_last_error(void);
 
 // Its status; `INVALID_ARGUMENT` for NULL. No `chipfork_error_` function changes the
@@ -682,14 +799,13 @@ const char *chipfork_error_message(const struct chipfork_error *error);
 // The fact called `name`, such as "signal" or "log", or NULL. A number is in decimal.
 const char *chipfork_error_fact(const struct chipfork_error *error, const char *name);
 
-// For `UPSTREAM_FAILED`, the failure that it all began with; else NULL.
+// The failure that it all began with, or NULL. `UPSTREAM_FAILED` has one in the application, and so
+// has the `WORKER_DIED` of a worker that was killed because its group restarts.
 const struct chipfork_error *chipfork_error_cause(const struct chipfork_error *error);
 
 // Makes an error this thread's last, and returns its `status`, for a kernel or hook to return.
+// `OK` and `INTERNAL` are no status to fail with. What is not UTF-8 in `message` is replaced.
 chipfork_status chipfork_fail(chipfork_status status, const char *message);
-
-// The library's version, such as "0.1.0".
-const char *chipfork_version(void);
 
 // Counts the chips that the options' backend finds. Its driver is loaded in another process. Gives
 // `NOT_SUPPORTED` if there is no driver.
@@ -698,7 +814,7 @@ chipfork_status chipfork_count_chips(const struct chipfork_options *options, uin
 // Starts a runtime, and waits until every worker is ready. It works whatever threads or drivers
 // the caller has. Statics start fresh in the workers. Gives `START_FAILED` if a chip or the hook
 // fails, `LIMIT_EXCEEDED` for too many of anything, `NOT_SUPPORTED` without a supervisor, and `IO`
-// if the trace cannot be made.
+// if the trace or `output_dir` cannot be made.
 chipfork_status chipfork_start(const struct chipfork_options *options,
                                struct chipfork_runtime **runtime);
 
@@ -728,18 +844,21 @@ chipfork_status chipfork_worker_wait_standby(const struct chipfork_runtime *runt
 
 // Kills a worker, whatever it is doing, and starts a replacement outside the restart budget. Under
 // `CHIPFORK_RESTART_GROUP` its whole group restarts. Later tasks go to the replacement, and earlier
-// ones fail with `WORKER_DIED`. Gives `WORKER_DIED` if the worker is gone for good.
+// ones fail with `WORKER_DIED`, unless `hand_over_queued` keeps them. Gives `WORKER_DIED` if the
+// worker is gone for good.
 chipfork_status chipfork_worker_restart(const struct chipfork_runtime *runtime,
                                         struct chipfork_worker_id worker);
 
 // Waits until all tasks so far have ended. Returns the first failure that nobody has seen yet.
 chipfork_status chipfork_sync(const struct chipfork_runtime *runtime, uint64_t timeout_ns);
 
-// Gives tasks `grace_ns` to finish, and ends every process. Returns the first failure that nobody
-// has seen yet. Handles stay valid, so other threads' calls end with `CLOSED`.
+// Gives tasks `grace_ns` to finish, fails the rest with `CLOSED`, and ends every process. Returns
+// the first failure that nobody has seen yet. Handles stay valid, so other threads' calls end with
+// `CLOSED`. Host buffers can still be read.
 chipfork_status chipfork_close(const struct chipfork_runtime *runtime, uint64_t grace_ns);
 
-// Frees the handle. A runtime that is still open is closed, with a second's grace.
+// Frees the handle. A runtime that is still open is closed, with a second's grace. A failure that
+// nobody has seen is then printed to stderr.
 chipfork_status chipfork_runtime_release(struct chipfork_runtime *runtime);
 
 // Allocates host memory, at one address in the application and every worker. Gives `OUT_OF_MEMORY`
@@ -768,7 +887,8 @@ chipfork_status chipfork_device_malloc(const struct chipfork_runtime *runtime,
                                        struct chipfork_buffer **buffer);
 
 // Allocates a window on `chip`, with no grants. It can grow to `capacity`; if that is 0, not at
-// all. Gives `OUT_OF_MEMORY` if the chip is full, and `NOT_SUPPORTED` if it has no windows.
+// all. Gives `OUT_OF_MEMORY` if the chip is full, `LIMIT_EXCEEDED` past 16 TiB or if no descriptor
+// is free, `OUT_OF_BOUNDS` if `bytes` is more than `capacity`, and `NOT_SUPPORTED` without windows.
 chipfork_status chipfork_vmm_window(const struct chipfork_runtime *runtime,
                                     uint32_t chip,
                                     uint64_t bytes,
@@ -776,10 +896,12 @@ chipfork_status chipfork_vmm_window(const struct chipfork_runtime *runtime,
                                     struct chipfork_buffer **buffer);
 
 // Grows a window in place. Addresses and contents stay, and tasks go on. Gives `OUT_OF_BOUNDS`
-// past its capacity, and `OUT_OF_MEMORY` if the chip is full.
-chipfork_status chipfork_window_grow(const struct chipfork_buffer *buffer, uint64_t bytes);
+// past its capacity, `INVALID_ARGUMENT` if it would shrink, and `OUT_OF_MEMORY` if the chip is full.
+chipfork_status chipfork_window_grow(const struct chipfork_buffer *buffer,
+                                     uint64_t bytes);
 
-// Sets what chip `peer` may do with a window, after that chip's earlier tasks on it.
+// Waits for chip `peer`'s earlier tasks on a window, and sets what it may do with it. Gives
+// `BUFFER_BUSY` if a binding needs the old grant, and `NOT_SUPPORTED` if `peer` cannot reach the owner.
 chipfork_status chipfork_window_set_grant(const struct chipfork_buffer *buffer,
                                           uint32_t peer,
                                           chipfork_access access);
@@ -788,7 +910,7 @@ chipfork_status chipfork_window_set_grant(const struct chipfork_buffer *buffer,
 chipfork_status chipfork_buffer_describe(const struct chipfork_buffer *buffer,
                                          struct chipfork_buffer_info *info);
 
-// Frees the handle, without waiting. The memory stays until the last task that uses it has ended.
+// Frees the handle, without waiting. The memory stays while a task or a binding uses it.
 chipfork_status chipfork_buffer_release(struct chipfork_buffer *buffer);
 
 // Waits for the tasks that use a range of any backing, and overwrites it from `data`.
@@ -808,9 +930,40 @@ chipfork_status chipfork_range_wait(struct chipfork_range range,
 // Declares a range's contents good as they are, after a task that writes them has failed.
 chipfork_status chipfork_range_mark_valid(struct chipfork_range range);
 
+// Takes a handle to a worker's state. While a replacement starts, this waits for it. Gives
+// `WORKER_DIED` if none is coming.
+chipfork_status chipfork_state_create(const struct chipfork_runtime *runtime,
+                                      struct chipfork_worker_id worker,
+                                      struct chipfork_state **state);
+
+// Binds a range as `name`, in place of whatever was, for `chipfork_context_bound_span`. Every later
+// call on the state uses it as `access` says, so one that fails leaves a written range invalid.
+// Until it is unbound it stays alive, and keeps its address. Gives `LIMIT_EXCEEDED` past 4,096
+// bindings, and what a task would if the worker may not use the range so.
+chipfork_status chipfork_state_bind(const struct chipfork_state *state,
+                                    const char *name,
+                                    struct chipfork_range range,
+                                    chipfork_element element,
+                                    chipfork_access access);
+
+// As `chipfork_state_bind` with `CHIPFORK_READ_WRITE`, for a range that stays valid whatever
+// becomes of a call, such as a cache.
+chipfork_status chipfork_state_bind_durable(const struct chipfork_state *state,
+                                            const char *name,
+                                            struct chipfork_range range,
+                                            chipfork_element element);
+
+// Ends a binding for later calls, and says whether there was one.
+chipfork_status chipfork_state_unbind(const struct chipfork_state *state,
+                                      const char *name,
+                                      bool *existed);
+
+// Frees the handle. The state and its bindings live as long as its worker.
+chipfork_status chipfork_state_release(struct chipfork_state *state);
+
 // Makes a kernel of a function in a loaded shared object; or, after `chipfork_main`, in the
 // program. Errors call it `name`. Gives `NOT_SUPPORTED` for a function of a program that has not
-// called that.
+// called that, and `LIMIT_EXCEEDED` once the runtime has had 65,536 different names and programs.
 chipfork_status chipfork_kernel_from_function(const struct chipfork_runtime *runtime,
                                               const char *name,
                                               chipfork_kernel_fn function,
@@ -833,29 +986,26 @@ chipfork_status chipfork_kernel_from_program(const struct chipfork_runtime *runt
 // Frees the handle. Its tasks go on.
 chipfork_status chipfork_kernel_release(struct chipfork_kernel *kernel);
 
-// Takes a handle to a worker's state. While a replacement starts, this waits for it. Gives
-// `WORKER_DIED` if none is coming.
-chipfork_status chipfork_state_create(const struct chipfork_runtime *runtime,
-                                      struct chipfork_worker_id worker,
-                                      struct chipfork_state **state);
-
-// Frees the handle. The state lives as long as its worker.
-chipfork_status chipfork_state_release(struct chipfork_state *state);
-
-// Runs a function on a worker's main stream. Gives `STALE_HANDLE` if the call's state has died.
-// The task ends with the status that the function returns.
+// Runs a function. Gives `NOT_SUPPORTED` on another stream than a main one, `STALE_HANDLE` if the
+// call's state has died, and `INVALID_ARGUMENT` if that is another worker's. The task ends as
+// `chipfork_kernel_fn` says.
 chipfork_status chipfork_submit(const struct chipfork_stream *stream,
                                 const struct chipfork_kernel *kernel,
                                 const struct chipfork_call *call,
                                 struct chipfork_task **task);
 
 // Runs a device kernel. It must touch nothing but its arguments, as their access says. Gives
-// `NOT_SUPPORTED` if the chip cannot run it. The task fails with `DISPATCH_FAILED` if the driver
-// refuses it.
+// `LIMIT_EXCEEDED` past 4,096 bytes of values. The task fails with `NOT_SUPPORTED` if the worker
+// cannot run such code, and with `DISPATCH_FAILED` if the driver refuses it.
 chipfork_status chipfork_launch(const struct chipfork_stream *stream,
                                 const struct chipfork_kernel *kernel,
                                 const struct chipfork_launch_options *options,
                                 struct chipfork_task **task);
+
+// The argument of a recorded `chipfork_launch` that stands for an input of `recording`. Each launch
+// of the graph passes that input's bytes as the value. Leave its fields as they are.
+struct chipfork_launch_arg chipfork_input_arg(const struct chipfork_recording *recording,
+                                              uint32_t index);
 
 // Says what the task is.
 chipfork_status chipfork_context_describe(const struct chipfork_context *context,
@@ -866,15 +1016,16 @@ chipfork_status chipfork_context_worker(const struct chipfork_context *context,
                                         struct chipfork_worker_info *info);
 
 // Buffer argument `position` as `count` elements to read. Gives `TYPE_MISMATCH` or `ACCESS_DENIED`
-// if it was submitted otherwise, and `NOT_SUPPORTED` if the CPU cannot address it.
+// if it was submitted otherwise, `ALIASED_WRITE` if this call has taken it for writing, and
+// `NOT_SUPPORTED` if the CPU cannot address it.
 chipfork_status chipfork_context_read(const struct chipfork_context *context,
                                       size_t position,
                                       chipfork_element element,
                                       const void **data,
                                       size_t *count);
 
-// As `chipfork_context_read`, for writing. A call can take each argument once. A second time gives
-// `ALIASED_WRITE`.
+// As `chipfork_context_read`, for writing. Gives `ALIASED_WRITE` if this call has taken the argument
+// before, to read or to write.
 chipfork_status chipfork_context_write(const struct chipfork_context *context,
                                        size_t position,
                                        chipfork_element element,
@@ -886,7 +1037,20 @@ chipfork_status chipfork_context_span(const struct chipfork_context *context,
                                       size_t position,
                                       struct chipfork_span *span);
 
-// What the init hook stored. The task must have been submitted with the state.
+// As `chipfork_context_span`, for the range that is bound to the state as `name`. Gives
+// `INVALID_ARGUMENT` if none is, or if the task was not submitted with the state.
+chipfork_status chipfork_context_bound_span(const struct chipfork_context *context,
+                                            const char *name,
+                                            struct chipfork_span *span);
+
+// In a step of a graph: lends this launch's value of an input, until the kernel returns. The bytes
+// may be unaligned. Gives `INVALID_ARGUMENT` outside a graph.
+chipfork_status chipfork_context_input(const struct chipfork_context *context,
+                                       uint32_t index,
+                                       const void **data,
+                                       size_t *bytes);
+
+// What the init hook stored. Gives `INVALID_ARGUMENT` unless the task was submitted with the state.
 chipfork_status chipfork_context_state(const struct chipfork_context *context, void **state);
 
 // The driver's `CUstream`, `hipStream_t` or `cl_command_queue`. The task ends only when the work
@@ -911,21 +1075,23 @@ chipfork_status chipfork_context_reply(const struct chipfork_context *context,
 
 // Sends an item to whoever reads the task's items. It waits while that reader is 1,024 items or
 // 4 MiB behind. Gives `CANCELLED` once the task should stop or its reader has gone: return that.
+// Gives `LIMIT_EXCEEDED` past 1 GiB, and `NOT_SUPPORTED` in a graph.
 chipfork_status chipfork_context_emit(const struct chipfork_context *context,
                                       const void *data,
                                       size_t bytes);
 
 // Has the task's reply or error come from `answer`, at any time. When the kernel returns, its
-// stream and its buffers are free for other tasks. Gives `INVALID_PROGRAM` the second time.
+// stream and its buffers are free for other tasks. Gives `INVALID_PROGRAM` the second time,
+// `LIMIT_EXCEEDED` if the worker owes 65,536 answers, and `NOT_SUPPORTED` in a graph.
 chipfork_status chipfork_context_answer_later(const struct chipfork_context *context,
                                               struct chipfork_answer **answer);
 
-// As `chipfork_context_emit`.
+// As `chipfork_context_emit`. After the answer it gives `CANCELLED`.
 chipfork_status chipfork_answer_emit(const struct chipfork_answer *answer,
                                      const void *data,
                                      size_t bytes);
 
-// Ends the task with this reply.
+// Ends the task with this reply. After a stop or a deadline the task fails all the same.
 chipfork_status chipfork_answer_reply(const struct chipfork_answer *answer,
                                       const void *data,
                                       size_t bytes);
@@ -943,6 +1109,32 @@ chipfork_status chipfork_answer_should_stop(const struct chipfork_answer *answer
 
 // Frees the handle. A task that has no answer yet fails with `KERNEL_FAILED`.
 chipfork_status chipfork_answer_release(struct chipfork_answer *answer);
+
+// Offers `bytes` bytes of the chip's memory from an allocator of your own. Give its `host` address
+// on a CPU chip, and else its `device` pointer or `cl_mem`. From now on it counts as the chip's used
+// memory, and only tasks that name its buffer may use it. Gives `NOT_SUPPORTED` on a host worker or
+// in a graph, and `LIMIT_EXCEEDED` past 65,536 unclaimed offers.
+//
+// `destroy`, unless it is NULL, must be brief. It gets `user_data` once, on any thread of the worker:
+// - when the claimed buffer is freed;
+// - if this call or the task fails;
+// - or if the offer is in the reply of a task that is released before a wait or callback saw it end.
+//
+// Otherwise the memory is held until the worker exits, which need not call `destroy`.
+chipfork_status chipfork_context_offer(const struct chipfork_context *context,
+                                       void *host,
+                                       uint64_t device,
+                                       uint64_t bytes,
+                                       chipfork_destroy_fn destroy,
+                                       void *user_data,
+                                       struct chipfork_offer *offer);
+
+// Makes a `DEVICE_MALLOC` buffer of what a kernel on `chip` has offered. Gives `STALE_HANDLE` if it
+// is claimed already, or is not that worker's.
+chipfork_status chipfork_claim(const struct chipfork_runtime *runtime,
+                               uint32_t chip,
+                               const struct chipfork_offer *offer,
+                               struct chipfork_buffer **buffer);
 
 // Takes a handle to a worker's stream. Number 0 is the main one, which alone runs functions, and
 // is all that a host worker has.
@@ -971,7 +1163,8 @@ chipfork_status chipfork_copy(const struct chipfork_stream *stream,
                               struct chipfork_range destination,
                               struct chipfork_task **task);
 
-// Copies between any two ranges of one length through host memory, and waits for it.
+// Copies between any two ranges of one length through host memory, and waits for it. Gives
+// `ALIASED_WRITE` if they overlap, and `UPSTREAM_FAILED` as `chipfork_download` does.
 chipfork_status chipfork_copy_staged(const struct chipfork_runtime *runtime,
                                      struct chipfork_range source,
                                      struct chipfork_range destination);
@@ -1011,7 +1204,7 @@ chipfork_status chipfork_write_file(const struct chipfork_stream *stream,
                                     uint32_t flags,
                                     struct chipfork_task **task);
 
-// Makes a signal, whose value is 0. Gives `LIMIT_EXCEEDED` if too many are alive.
+// Makes a signal, whose value is 0. Gives `LIMIT_EXCEEDED` if 16,384 are alive.
 chipfork_status chipfork_signal_create(const struct chipfork_runtime *runtime,
                                        struct chipfork_signal **signal);
 
@@ -1104,6 +1297,51 @@ chipfork_status chipfork_broadcast(const struct chipfork_group *group,
                                    size_t count,
                                    uint32_t root,
                                    struct chipfork_task **task);
+
+// Begins a graph. Until the recording is finished or released, this thread's functions, launches,
+// copies, fills, injects and collectives are recorded and do not run. Allocations, uploads and
+// downloads still happen at once. Gives `INVALID_ARGUMENT` if this thread is recording already.
+//
+// Signals, files, deadlines and other graphs cannot be recorded, and give `NOT_SUPPORTED`. A step
+// past 1,000,000 gives `LIMIT_EXCEEDED`. Waiting for a recorded task gives `INVALID_ARGUMENT`, and
+// its reply is dropped.
+chipfork_status chipfork_record(const struct chipfork_runtime *runtime,
+                                struct chipfork_recording **recording);
+
+// Adds an input: bytes that each launch sets. Inputs are numbered from 0. A function reads one with
+// `chipfork_context_input`, and a device kernel takes it as `chipfork_input_arg`.
+chipfork_status chipfork_recording_input(const struct chipfork_recording *recording,
+                                         uint32_t *index);
+
+// Frees the handle. If the recording is not finished, it is discarded, and tasks run again.
+chipfork_status chipfork_recording_release(struct chipfork_recording *recording);
+
+// Ends the recording, also if this fails, and makes its graph. The recording's handle must still be
+// released. Gives `INVALID_ARGUMENT` if nothing was recorded, and `OUT_OF_MEMORY` if the arena is full.
+chipfork_status chipfork_recording_finish(const struct chipfork_recording *recording,
+                                          struct chipfork_graph **graph);
+
+// Takes another handle to the same graph, which gives each launch a deadline from its submission.
+chipfork_status chipfork_graph_with_deadline(const struct chipfork_graph *graph,
+                                             uint64_t deadline_ns,
+                                             struct chipfork_graph **timed);
+
+// As `chipfork_stream_with_label`, for a graph.
+chipfork_status chipfork_graph_with_label(const struct chipfork_graph *graph,
+                                          const char *label,
+                                          struct chipfork_graph **labelled);
+
+// Runs its tasks again, as one task with a rank for each stream. `values` has one for each input,
+// in their order. The first step to fail fails the launch, and all that the graph writes is then
+// invalid. Gives `STALE_HANDLE` if one of its buffers has been freed, or one of its states has died
+// or got another binding.
+chipfork_status chipfork_graph_launch(const struct chipfork_graph *graph,
+                                      const struct chipfork_input_value *values,
+                                      size_t count,
+                                      struct chipfork_task **task);
+
+// Frees the handle. Its launches go on.
+chipfork_status chipfork_graph_release(struct chipfork_graph *graph);
 
 // `count` elements in host memory. A call that writes the array needs writable memory.
 struct chipfork_array chipfork_host_array(const void *data, size_t count);
@@ -1246,21 +1484,30 @@ chipfork_status chipfork_request_test(const struct chipfork_request *request, bo
 // Frees the handle. The transfer goes on.
 chipfork_status chipfork_request_release(struct chipfork_request *request);
 
-// Waits for a task, and returns its status; for a group, the first error of any rank. After the
-// timeout it gives `DEADLINE_EXCEEDED`, and the task goes on.
-chipfork_status chipfork_task_wait(const struct chipfork_task *task, uint64_t timeout_ns);
+// Waits for a task, and returns its status. For a group that is the first error of any rank, as soon
+// as there is one. After the timeout it gives `DEADLINE_EXCEEDED`, and the task goes on; unlike a
+// missed deadline, that error has no fact "task".
+chipfork_status chipfork_task_wait(const struct chipfork_task *task,
+                                   uint64_t timeout_ns);
+
+// As `chipfork_task_wait`, for one rank alone: it returns that rank's own status, whatever becomes
+// of the others. Outside a group, `rank` is 0.
+chipfork_status chipfork_task_wait_rank(const struct chipfork_task *task,
+                                        uint32_t rank,
+                                        uint64_t timeout_ns);
 
 // Waits for a task, and lends a rank's reply until the handle is released. Outside a group, `rank`
-// is 0. The bytes may be unaligned.
+// is 0. The bytes may be unaligned. If any rank has failed, this gives the task's error.
 chipfork_status chipfork_task_reply(const struct chipfork_task *task,
                                     uint32_t rank,
                                     const void **data,
                                     size_t *bytes);
 
-// Whether it has ended, on every rank. This tells a wait's timeout from a missed deadline.
+// Whether it has ended, on every rank.
 chipfork_status chipfork_task_is_finished(const struct chipfork_task *task, bool *finished);
 
-// Fails a task with `CANCELLED`, unless it has started. Says whether it did, on every rank.
+// Fails a task with `CANCELLED`, unless it has started, and says whether it did. In a group it
+// cancels the ranks that have not started, and says whether that was all of them.
 chipfork_status chipfork_task_cancel(const struct chipfork_task *task, bool *cancelled);
 
 // Ends a task with `CANCELLED` on every rank, started or not, unless it succeeds first. This does
@@ -1270,11 +1517,33 @@ chipfork_status chipfork_task_stop(const struct chipfork_task *task);
 
 // Makes a group's handle that of one rank, which it then calls 0. Waits no longer include the other
 // ranks, whose replies and items are dropped. Their failures come out of `chipfork_sync` or
-// `chipfork_close`. No other thread may be using the handle.
+// `chipfork_close`. No other thread may be using the handle. Gives `INVALID_ARGUMENT` while a
+// callback or descriptor waits for the task.
 chipfork_status chipfork_task_select_rank(struct chipfork_task *task, uint32_t rank);
 
-// Frees the handle. The task goes on.
+// Frees the handle. The task goes on; but if it emits items and they have no reader, its kernel
+// is told to stop.
 chipfork_status chipfork_task_release(struct chipfork_task *task);
+
+// Has `callback` called exactly once, when `chipfork_task_wait` would return at once: also after a
+// death or the close, and if the task has ended already. If this call fails, it is never called.
+// A task can have several, and its handle may be released meanwhile.
+//
+// All of a runtime's callbacks run on one thread of the library, one at a time, and never within
+// a call of yours. That thread holds no lock and blocks all signals. A callback may call any
+// function, but while it waits, so do other callbacks and descriptors. `chipfork_close` and
+// `chipfork_runtime_release` wait for the callbacks, unless one of those has called them.
+//
+// A failure counts as seen when the callback gets it. A `chipfork_sync` or `chipfork_close` that
+// comes sooner reports it too.
+chipfork_status chipfork_task_on_ready(const struct chipfork_task *task,
+                                       chipfork_ready_fn callback,
+                                       void *user_data);
+
+// Opens an eventfd that becomes readable when `chipfork_task_wait` would return at once, for poll,
+// epoll or an event loop. It is yours to close, at any time, and is closed on exec. The task's
+// handle may be released meanwhile. Gives `LIMIT_EXCEEDED` if two descriptors are not free.
+chipfork_status chipfork_task_open_fd(const struct chipfork_task *task, int *fd);
 
 // A reader of one rank's items. Outside a group, `rank` is 0.
 chipfork_status chipfork_task_items(const struct chipfork_task *task,
@@ -1355,6 +1624,21 @@ chipfork_status chipfork_persistent_list_describe(const struct chipfork_persiste
 
 // Frees the list.
 chipfork_status chipfork_persistent_list_release(struct chipfork_persistent_list *list);
+
+// Makes a worker's next step of one kind fail, once. Several faults are used in order. This returns
+// once the worker is prepared, and what is prepared dies with it.
+chipfork_status chipfork_testing_fail_next(const struct chipfork_runtime *runtime,
+                                           struct chipfork_worker_id worker,
+                                           const struct chipfork_fault *fault);
+
+// Has a worker die by SIGKILL when it next reaches `point`.
+chipfork_status chipfork_testing_kill_at(const struct chipfork_runtime *runtime,
+                                         struct chipfork_worker_id worker,
+                                         chipfork_kill_point point);
+
+// Forgets all faults and kills that were prepared in a worker.
+chipfork_status chipfork_testing_disarm(const struct chipfork_runtime *runtime,
+                                        struct chipfork_worker_id worker);
 
 // Call this first in `main` to use the program's own functions as kernels and hooks.
 //

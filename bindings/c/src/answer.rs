@@ -17,6 +17,7 @@ pub struct chipfork_answer(Answer<[u8]>);
 
 /// Sends an item to whoever reads the task's items. It waits while that reader is 1,024 items or
 /// 4 MiB behind. Gives `CANCELLED` once the task should stop or its reader has gone: return that.
+/// Gives `LIMIT_EXCEEDED` past 1 GiB, and `NOT_SUPPORTED` in a graph.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_context_emit(
     context: Option<&chipfork_context<'_, '_>>,
@@ -28,7 +29,8 @@ pub unsafe extern "C" fn chipfork_context_emit(
 }
 
 /// Has the task's reply or error come from `answer`, at any time. When the kernel returns, its
-/// stream and its buffers are free for other tasks. Gives `INVALID_PROGRAM` the second time.
+/// stream and its buffers are free for other tasks. Gives `INVALID_PROGRAM` the second time,
+/// `LIMIT_EXCEEDED` if the worker owes 65,536 answers, and `NOT_SUPPORTED` in a graph.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_context_answer_later(
     context: Option<&chipfork_context<'_, '_>>,
@@ -37,7 +39,7 @@ pub extern "C" fn chipfork_context_answer_later(
     create(answer, "answer", || context_of(context)?.answer_later().map(chipfork_answer))
 }
 
-/// As `chipfork_context_emit`.
+/// As `chipfork_context_emit`. After the answer it gives `CANCELLED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_answer_emit(
     answer: Option<&chipfork_answer>,
@@ -50,7 +52,7 @@ pub unsafe extern "C" fn chipfork_answer_emit(
     })
 }
 
-/// Ends the task with this reply.
+/// Ends the task with this reply. After a stop or a deadline the task fails all the same.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_answer_reply(
     answer: Option<&chipfork_answer>,

@@ -2,9 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::cell::{OnceCell, RefCell};
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 
-use chipfork::{Code, Context, Error, Result, WorkerInfo, bytemuck};
+use chipfork::backend::Span;
+use chipfork::{Arg, Code, Context, Error, Result, WorkerInfo, bytemuck};
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
@@ -13,6 +14,7 @@ use crate::element::{
     access_number, chipfork_access, chipfork_element, element_number, with_element,
 };
 use crate::error::{guard, outcome_of};
+use crate::foreign::Owned;
 use crate::function::Function;
 use crate::output::{answer, describe};
 use crate::status::chipfork_status;
@@ -27,7 +29,8 @@ pub struct chipfork_context<'a, 'b> {
 }
 
 /// A kernel. `parameters` is aligned for any scalar. To fail its task, it returns the status of the
-/// call that has just failed, such as `chipfork_fail`. An exception that leaves it aborts the worker.
+/// call that has just failed, such as `chipfork_fail`. Any other status but `OK` fails the task with
+/// `KERNEL_FAILED`. An exception that leaves it aborts the worker.
 pub type chipfork_kernel_fn = Option<
     unsafe extern "C-unwind" fn(
         context: *const chipfork_context<'_, '_>,
@@ -64,7 +67,7 @@ pub struct chipfork_context_info {
     pub rank: u32,
     /// The number of ranks in its group task; 1 outside one.
     pub group_size: u32,
-    /// The number of its buffer arguments.
+    /// The number of its buffer arguments, without bound ones.
     pub arg_count: usize,
 }
 
@@ -87,9 +90,6 @@ pub struct chipfork_span {
     pub access: chipfork_access,
 }
 
-/// What a C init hook stored.
-pub(crate) struct UserState(pub(crate) *mut c_void);
-
 impl From<&WorkerInfo> for chipfork_worker_info {
     fn from(info: &WorkerInfo) -> Self {
         Self {
@@ -100,6 +100,20 @@ impl From<&WorkerInfo> for chipfork_worker_info {
             incarnation: info.incarnation,
             pid: std::process::id(),
             device: info.device.map_or(-1, |device| device as i64),
+        }
+    }
+}
+
+impl chipfork_span {
+    fn of(arg: Arg, span: Span) -> Self {
+        Self {
+            size: size_of::<Self>(),
+            host: span.host_pointer().unwrap_or_default().cast(),
+            device: span.region.device,
+            offset: span.offset,
+            bytes: span.len,
+            element: element_number(arg.element),
+            access: access_number(arg.access),
         }
     }
 }
@@ -187,7 +201,8 @@ pub unsafe extern "C" fn chipfork_context_worker(
 }
 
 /// Buffer argument `position` as `count` elements to read. Gives `TYPE_MISMATCH` or `ACCESS_DENIED`
-/// if it was submitted otherwise, and `NOT_SUPPORTED` if the CPU cannot address it.
+/// if it was submitted otherwise, `ALIASED_WRITE` if this call has taken it for writing, and
+/// `NOT_SUPPORTED` if the CPU cannot address it.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_context_read(
     context: Option<&chipfork_context<'_, '_>>,
@@ -205,8 +220,8 @@ pub extern "C" fn chipfork_context_read(
     })
 }
 
-/// As `chipfork_context_read`, for writing. A call can take each argument once. A second time gives
-/// `ALIASED_WRITE`.
+/// As `chipfork_context_read`, for writing. Gives `ALIASED_WRITE` if this call has taken the argument
+/// before, to read or to write.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_context_write(
     context: Option<&chipfork_context<'_, '_>>,
@@ -233,22 +248,47 @@ pub unsafe extern "C" fn chipfork_context_span(
 ) -> chipfork_status {
     let compute = || {
         let context = context_of(context)?;
-        let (arg, span) = (context.arg(position)?, context.span(position)?);
-        Ok(chipfork_span {
-            size: size_of::<chipfork_span>(),
-            host: span.host_pointer().unwrap_or_default().cast(),
-            device: span.region.device,
-            offset: span.offset,
-            bytes: span.len,
-            element: element_number(arg.element),
-            access: access_number(arg.access),
-        })
+        Ok(chipfork_span::of(context.arg(position)?, context.span(position)?))
     };
     // SAFETY: the API's contract.
     unsafe { describe(span, "span", compute) }
 }
 
-/// What the init hook stored. The task must have been submitted with the state.
+/// As `chipfork_context_span`, for the range that is bound to the state as `name`. Gives
+/// `INVALID_ARGUMENT` if none is, or if the task was not submitted with the state.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn chipfork_context_bound_span(
+    context: Option<&chipfork_context<'_, '_>>,
+    name: *const c_char,
+    span: *mut chipfork_span,
+) -> chipfork_status {
+    // SAFETY: the API's contract.
+    unsafe {
+        describe(span, "span", || {
+            let (arg, span) = context_of(context)?.bound_span(boundary::text(name, "name")?)?;
+            Ok(chipfork_span::of(arg, span))
+        })
+    }
+}
+
+/// In a step of a graph: lends this launch's value of an input, until the kernel returns. The bytes
+/// may be unaligned. Gives `INVALID_ARGUMENT` outside a graph.
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_context_input(
+    context: Option<&chipfork_context<'_, '_>>,
+    index: u32,
+    data: Option<&mut *const c_void>,
+    bytes: Option<&mut usize>,
+) -> chipfork_status {
+    answer(data, "data", || {
+        let (context, bytes) = (context_of(context)?, required(bytes, "bytes")?);
+        let value = context.input(index as usize)?;
+        *bytes = value.len();
+        Ok(value.as_ptr().cast())
+    })
+}
+
+/// What the init hook stored. Gives `INVALID_ARGUMENT` unless the task was submitted with the state.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_context_state(
     context: Option<&chipfork_context<'_, '_>>,
@@ -256,7 +296,7 @@ pub extern "C" fn chipfork_context_state(
 ) -> chipfork_status {
     answer(state, "state", || {
         let context = required(context, "context")?;
-        context.state.get_or_init(|| Ok(context.inner.state::<UserState>()?.0)).clone()
+        context.state.get_or_init(|| Ok(context.inner.state::<Owned>()?.data.pointer())).clone()
     })
 }
 

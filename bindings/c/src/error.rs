@@ -10,12 +10,13 @@ use std::ptr::null;
 use chipfork::{Code, Error, Result};
 use serde_json::Value;
 
-use crate::boundary::{c_string, text};
+use crate::boundary::{c_string, os_text};
+use crate::foreign::without_unwinding;
 use crate::status::{CHIPFORK_INTERNAL, CHIPFORK_OK, chipfork_status, code_of, status_of};
 
 /// A status, a message and the facts in it. It is only ever lent.
 pub struct chipfork_error {
-    status: chipfork_status,
+    pub(crate) status: chipfork_status,
     message: CString,
     facts: Vec<(String, CString)>,
     cause: Option<Box<chipfork_error>>,
@@ -88,14 +89,6 @@ pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> chipfork_status {
 
 /// Calls a kernel or hook. If it returns the status of its last error, it fails with that error.
 pub(crate) fn outcome_of(function: &mut dyn FnMut() -> chipfork_status) -> Result<()> {
-    /// An exception cannot leave an `extern "C"` function: it aborts the worker right here.
-    #[allow(improper_ctypes_definitions)]
-    extern "C" fn without_unwinding(
-        function: &mut dyn FnMut() -> chipfork_status,
-    ) -> chipfork_status {
-        function()
-    }
-
     LAST.take();
     let status = without_unwinding(function);
     if status == CHIPFORK_OK {
@@ -107,7 +100,8 @@ pub(crate) fn outcome_of(function: &mut dyn FnMut() -> chipfork_status) -> Resul
     }))
 }
 
-/// The error of this thread's last failed call, or NULL. It lives until the next one fails.
+/// The error of this thread's last failed call, or NULL. It lives until the next one fails, or until
+/// the thread, kernel or hook ends.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_last_error() -> *const chipfork_error {
     LAST.try_with(|last| last.borrow().as_deref().map_or(null(), std::ptr::from_ref))
@@ -139,13 +133,15 @@ pub unsafe extern "C" fn chipfork_error_fact(
     error.facts.iter().find(|fact| fact.0.as_bytes() == name).map_or(null(), |fact| fact.1.as_ptr())
 }
 
-/// For `UPSTREAM_FAILED`, the failure that it all began with; else NULL.
+/// The failure that it all began with, or NULL. `UPSTREAM_FAILED` has one in the application, and so
+/// has the `WORKER_DIED` of a worker that was killed because its group restarts.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_error_cause(error: Option<&chipfork_error>) -> Option<&chipfork_error> {
     error?.cause.as_deref()
 }
 
 /// Makes an error this thread's last, and returns its `status`, for a kernel or hook to return.
+/// `OK` and `INTERNAL` are no status to fail with. What is not UTF-8 in `message` is replaced.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_fail(
     status: chipfork_status,
@@ -163,7 +159,7 @@ pub(crate) unsafe fn failure(status: chipfork_status, message: *const c_char) ->
     let code = code_of(status)
         .ok_or_else(|| Error::invalid(format!("{status} is no status to fail with")))?;
     // SAFETY: the caller's promise.
-    Ok(Error::new(code, unsafe { text(message, "message") }?))
+    Ok(Error::new(code, unsafe { os_text(message, "message") }?.to_string_lossy()))
 }
 
 #[cfg(test)]

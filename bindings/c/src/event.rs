@@ -22,7 +22,7 @@ pub struct chipfork_events {
 /// What happened to a worker. Later versions may add kinds.
 pub type chipfork_event_kind = u32;
 
-/// It has died. Its tasks have failed by now.
+/// It has died. Its tasks have failed by now, but for those that are handed over.
 pub const CHIPFORK_EVENT_DIED: chipfork_event_kind = 1;
 /// A replacement has run its init hook, and takes tasks.
 pub const CHIPFORK_EVENT_REPLACED: chipfork_event_kind = 2;

@@ -2,24 +2,39 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_char;
+use std::sync::Arc;
 
 use chipfork::{Buffer, Error, Group, Pod, Result};
 
 use crate::boundary::{array, duration, required, stated_size, text};
+use crate::callbacks::Callbacks;
 use crate::element::{chipfork_element, number_type, with_element};
 use crate::error::guard;
 use crate::kernel::{Call, chipfork_call, chipfork_kernel};
 use crate::memory::chipfork_range;
 use crate::output::{create, release};
 use crate::reduction::{chipfork_reduce_op, reduce_op};
-use crate::runtime::{chipfork_runtime, runtime_of};
+use crate::runtime::chipfork_runtime;
 use crate::status::chipfork_status;
-use crate::task::{AnyTask, chipfork_task, submit};
+use crate::task::{AnyTask, Submitter, chipfork_task, submit};
 
 /// Chips that run tasks together, on their main streams. Each array that goes with a group has one
 /// item for each rank. A collective is fastest if every rank can read every source.
 pub struct chipfork_group {
     inner: Group,
+    callbacks: Arc<Callbacks>,
+}
+
+impl chipfork_group {
+    fn with(&self, inner: Group) -> Self {
+        Self { inner, callbacks: self.callbacks.clone() }
+    }
+}
+
+impl Submitter for chipfork_group {
+    fn callbacks(&self) -> &Arc<Callbacks> {
+        &self.callbacks
+    }
 }
 
 fn group_of(group: Option<&chipfork_group>) -> Result<&Group> {
@@ -48,7 +63,9 @@ pub unsafe extern "C" fn chipfork_group_create(
     create(group, "group", || {
         // SAFETY: the API's contract.
         let chips = unsafe { array(chips, count, "chips") }?.iter().map(|chip| *chip as usize);
-        Ok(chipfork_group { inner: runtime_of(runtime)?.group(chips)? })
+        let runtime = required(runtime, "runtime")?;
+        let callbacks = runtime.callbacks.0.clone();
+        Ok(chipfork_group { inner: runtime.inner.group(chips)?, callbacks })
     })
 }
 
@@ -60,7 +77,7 @@ pub extern "C" fn chipfork_group_with_deadline(
     timed: Option<&mut *mut chipfork_group>,
 ) -> chipfork_status {
     create(timed, "timed", || {
-        Ok(chipfork_group { inner: group_of(group)?.with_deadline(duration(deadline_ns)) })
+        required(group, "group").map(|it| it.with(it.inner.with_deadline(duration(deadline_ns))))
     })
 }
 
@@ -74,7 +91,8 @@ pub unsafe extern "C" fn chipfork_group_with_label(
     create(labelled, "labelled", || {
         // SAFETY: the API's contract.
         let label = unsafe { text(label, "label") }?;
-        Ok(chipfork_group { inner: group_of(group)?.with_label(label)? })
+        let group = required(group, "group")?;
+        Ok(group.with(group.inner.with_label(label)?))
     })
 }
 
@@ -99,7 +117,7 @@ pub unsafe extern "C" fn chipfork_group_submit(
     count: usize,
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
-    submit(task, || {
+    submit(group, task, || {
         let (group, (kernel, trailer)) =
             (group_of(group)?, required(kernel, "kernel")?.function()?);
         // SAFETY: the API's contract. The caller's header says how far apart the items are.
@@ -135,7 +153,7 @@ pub unsafe extern "C" fn chipfork_all_reduce(
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
     // SAFETY: the API's contract.
-    submit(task, || unsafe {
+    submit(group, task, || unsafe {
         let (group, op, number) = (group_of(group)?, reduce_op(op)?, number_type(element)?);
         with_element!(element, T => {
             group.all_reduce_as(&slices::<T>(ranges, count, "ranges")?, number, op)
@@ -157,7 +175,7 @@ pub unsafe extern "C" fn chipfork_reduce_scatter(
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
     // SAFETY: the API's contract.
-    submit(task, || unsafe {
+    submit(group, task, || unsafe {
         let (group, op, number) = (group_of(group)?, reduce_op(op)?, number_type(element)?);
         with_element!(element, T => {
             let sources = slices::<T>(sources, count, "sources")?;
@@ -178,7 +196,7 @@ pub unsafe extern "C" fn chipfork_all_gather(
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
     // SAFETY: the API's contract.
-    submit(task, || unsafe {
+    submit(group, task, || unsafe {
         let (group, sources) = (group_of(group)?, slices::<u8>(sources, count, "sources")?);
         let destinations = slices(destinations, count, "destinations")?;
         group.all_gather(&sources, &destinations).map(AnyTask::Collective)
@@ -195,7 +213,7 @@ pub unsafe extern "C" fn chipfork_all_to_all(
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
     // SAFETY: the API's contract.
-    submit(task, || unsafe {
+    submit(group, task, || unsafe {
         let (group, sources) = (group_of(group)?, slices::<u8>(sources, count, "sources")?);
         let destinations = slices(destinations, count, "destinations")?;
         group.all_to_all(&sources, &destinations).map(AnyTask::Collective)
@@ -211,7 +229,7 @@ pub unsafe extern "C" fn chipfork_broadcast(
     root: u32,
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
-    submit(task, || {
+    submit(group, task, || {
         // SAFETY: the API's contract.
         let buffers = unsafe { slices::<u8>(ranges, count, "ranges") }?;
         group_of(group)?.broadcast(&buffers, root as usize).map(AnyTask::Collective)

@@ -11,7 +11,8 @@ use crate::output::{answer, create, release};
 use crate::status::chipfork_status;
 use crate::task::chipfork_task;
 
-/// A reader of the items that a kernel emits. It outlives its task's handle.
+/// A reader of the items that a kernel emits. It outlives its task's handle, and is for one thread at
+/// a time.
 pub struct chipfork_items(Mutex<Reader>);
 
 struct Reader {

@@ -3,21 +3,20 @@
 
 use std::ffi::{c_char, c_void};
 
-use chipfork::{
-    Arg, Code, DeviceKernel, DynamicKernel, Error, Grid, LaunchArg, Program, Result, State,
-};
+use chipfork::{Arg, Code, DeviceKernel, DynamicKernel, Error, Grid, LaunchArg, Program, Result};
 use smallvec::SmallVec;
 
 use crate::boundary::{array, bytes, read_sized, required, text};
-use crate::context::{self, UserState, chipfork_kernel_fn};
+use crate::context::{self, chipfork_kernel_fn};
 use crate::function::Function;
-use crate::memory::chipfork_arg;
+use crate::memory::{chipfork_arg, chipfork_range};
 use crate::output::{create, release};
-use crate::runtime::{chipfork_runtime, runtime_of, worker_of};
+use crate::recording::chipfork_recording;
+use crate::runtime::{chipfork_runtime, runtime_of};
+use crate::state::chipfork_state;
 use crate::status::chipfork_status;
 use crate::stream::{chipfork_stream, stream_of};
 use crate::task::{AnyTask, chipfork_task, submit};
-use crate::worker_id::chipfork_worker_id;
 
 /// A function or device program that a runtime's workers can run.
 pub struct chipfork_kernel {
@@ -28,11 +27,6 @@ enum Kind {
     /// The bytes name the function, and are appended to each task's parameters.
     Function(DynamicKernel, Vec<u8>),
     Device(DeviceKernel),
-}
-
-/// What one worker's init hook made. After that worker's death it gives `STALE_HANDLE`.
-pub struct chipfork_state {
-    pub(crate) inner: State<UserState>,
 }
 
 /// A device kernel's code: either source or a module.
@@ -90,7 +84,7 @@ pub struct chipfork_launch_options<'a> {
     /// The number of blocks, or work-groups: 1 in each unused dimension. If the first is 0, the
     /// kernel is only loaded; another 0 is `INVALID_ARGUMENT`.
     pub blocks: [u32; 3],
-    /// The threads in each: 1 in each unused dimension.
+    /// The threads in each: 1 in each unused dimension. A 0 is `INVALID_ARGUMENT`.
     pub threads: [u32; 3],
     /// Each block's dynamic shared memory. In OpenCL it is a last, `__local` parameter.
     pub shared_bytes: usize,
@@ -99,6 +93,10 @@ pub struct chipfork_launch_options<'a> {
     /// Their number.
     pub arg_count: usize,
 }
+
+/// The `element` of a launch's argument that is an input. Its `value` is then the recording, without
+/// bytes, and its `offset` is the index. No other argument has a `value` without bytes.
+const INPUT_MARK: u32 = u32::from_be_bytes(*b"inpt");
 
 /// A [`chipfork_call`] as the runtime takes it.
 pub(crate) struct Call<'a> {
@@ -150,7 +148,7 @@ fn too_much_shared_memory(requested: u64) -> Error {
 
 /// Makes a kernel of a function in a loaded shared object; or, after `chipfork_main`, in the
 /// program. Errors call it `name`. Gives `NOT_SUPPORTED` for a function of a program that has not
-/// called that.
+/// called that, and `LIMIT_EXCEEDED` once the runtime has had 65,536 different names and programs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_kernel_from_function(
     runtime: Option<&chipfork_runtime>,
@@ -216,25 +214,9 @@ pub extern "C" fn chipfork_kernel_release(kernel: Option<Box<chipfork_kernel>>) 
     release(kernel, "kernel")
 }
 
-/// Takes a handle to a worker's state. While a replacement starts, this waits for it. Gives
-/// `WORKER_DIED` if none is coming.
-#[unsafe(no_mangle)]
-pub extern "C" fn chipfork_state_create(
-    runtime: Option<&chipfork_runtime>,
-    worker: chipfork_worker_id,
-    state: Option<&mut *mut chipfork_state>,
-) -> chipfork_status {
-    create(state, "state", || Ok(chipfork_state { inner: worker_of(runtime, worker)?.state()? }))
-}
-
-/// Frees the handle. The state lives as long as its worker.
-#[unsafe(no_mangle)]
-pub extern "C" fn chipfork_state_release(state: Option<Box<chipfork_state>>) -> chipfork_status {
-    release(state, "state")
-}
-
-/// Runs a function on a worker's main stream. Gives `STALE_HANDLE` if the call's state has died.
-/// The task ends with the status that the function returns.
+/// Runs a function. Gives `NOT_SUPPORTED` on another stream than a main one, `STALE_HANDLE` if the
+/// call's state has died, and `INVALID_ARGUMENT` if that is another worker's. The task ends as
+/// `chipfork_kernel_fn` says.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_submit(
     stream: Option<&chipfork_stream>,
@@ -242,7 +224,7 @@ pub unsafe extern "C" fn chipfork_submit(
     call: *const chipfork_call<'_>,
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
-    submit(task, || {
+    submit(stream, task, || {
         let (stream, (kernel, trailer)) =
             (stream_of(stream)?, required(kernel, "kernel")?.function()?);
         // SAFETY: the API's contract.
@@ -256,8 +238,8 @@ pub unsafe extern "C" fn chipfork_submit(
 }
 
 /// Runs a device kernel. It must touch nothing but its arguments, as their access says. Gives
-/// `NOT_SUPPORTED` if the chip cannot run it. The task fails with `DISPATCH_FAILED` if the driver
-/// refuses it.
+/// `LIMIT_EXCEEDED` past 4,096 bytes of values. The task fails with `NOT_SUPPORTED` if the worker
+/// cannot run such code, and with `DISPATCH_FAILED` if the driver refuses it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_launch(
     stream: Option<&chipfork_stream>,
@@ -266,7 +248,7 @@ pub unsafe extern "C" fn chipfork_launch(
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
     // SAFETY: the API's contract; and what the kernel touches is the caller's to get right.
-    submit(task, || unsafe {
+    submit(stream, task, || unsafe {
         let (stream, kernel) = (stream_of(stream)?, required(kernel, "kernel")?);
         let Kind::Device(kernel) = &kernel.kind else {
             return Err(Error::invalid("a function is run by `chipfork_submit`"));
@@ -281,7 +263,11 @@ pub unsafe extern "C" fn chipfork_launch(
         }
         let (mut args, mut buffers) = (SmallVec::<[LaunchArg<'_>; 8]>::new(), 0);
         for given in array(options.args, options.arg_count, "args")? {
-            if given.value.is_null() {
+            if (given.arg.element, given.value_bytes) == (INPUT_MARK, 0) {
+                let recording = given.value.cast::<chipfork_recording>().as_ref();
+                let index = given.arg.range.offset as usize;
+                args.push(LaunchArg::input(required(recording, "recording")?.input(index)?));
+            } else if given.value.is_null() {
                 args.push(given.arg.convert(buffers)?.into());
                 buffers += 1;
             } else if given.arg.range.buffer.is_none() {
@@ -294,4 +280,16 @@ pub unsafe extern "C" fn chipfork_launch(
         let grid = Grid::new(options.blocks, options.threads).with_shared_bytes(shared_bytes);
         stream.launch(kernel, grid, &args).map(AnyTask::Nothing)
     })
+}
+
+/// The argument of a recorded `chipfork_launch` that stands for an input of `recording`. Each launch
+/// of the graph passes that input's bytes as the value. Leave its fields as they are.
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_input_arg<'a>(
+    recording: *const chipfork_recording,
+    index: u32,
+) -> chipfork_launch_arg<'a> {
+    let range = chipfork_range { buffer: None, offset: index.into(), bytes: 0 };
+    let arg = chipfork_arg { range, element: INPUT_MARK, access: 0 };
+    chipfork_launch_arg { arg, value: recording.cast(), value_bytes: 0 }
 }

@@ -9,6 +9,8 @@
 #![allow(non_camel_case_types)]
 
 // The header has its items in this order. Blank lines keep rustfmt from sorting them.
+mod version;
+
 mod status;
 
 mod error;
@@ -21,11 +23,15 @@ mod runtime;
 
 mod memory;
 
+mod state;
+
 mod kernel;
 
 mod context;
 
 mod answer;
+
+mod offer;
 
 mod stream;
 
@@ -33,9 +39,15 @@ mod reduction;
 
 mod group;
 
+mod recording;
+
+mod graph;
+
 mod comm;
 
 mod task;
+
+mod completion;
 
 mod items;
 
@@ -43,9 +55,14 @@ mod event;
 
 mod persistent;
 
+mod testing;
+
 mod boundary;
+mod callbacks;
 mod element;
+mod foreign;
 mod function;
+mod hook;
 mod maps;
 mod output;
 mod supervisor;

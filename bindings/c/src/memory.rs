@@ -4,7 +4,7 @@
 use std::ffi::{CString, c_char, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use chipfork::{Arg, Backing, Buffer, BufferId, Error, Grant, Pod, Result, Window};
+use chipfork::{Access, Arg, Backing, Buffer, BufferId, Error, Grant, Pod, Result, Window};
 
 use crate::boundary::{bytes, bytes_mut, c_string, duration, required, text, unknown};
 use crate::element::{
@@ -16,7 +16,7 @@ use crate::output::{create, describe, release};
 use crate::runtime::{chip_of, chipfork_runtime, runtime_of};
 use crate::status::chipfork_status;
 
-/// Bytes in memory of any backing. A new buffer reads as zero.
+/// Bytes in memory of any backing. What the runtime allocates reads as zero at first.
 pub struct chipfork_buffer {
     id: BufferId,
     name: Option<CString>,
@@ -85,7 +85,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl chipfork_buffer {
-    fn new(buffer: Buffer<u8>) -> Self {
+    pub(crate) fn new(buffer: Buffer<u8>) -> Self {
         let (id, name, capacity) = (buffer.id(), buffer.name().map(c_string), buffer.len());
         Self { id, name, capacity, whole: Mutex::new(buffer), window: None }
     }
@@ -102,17 +102,18 @@ impl chipfork_range<'_> {
         let end = self.offset.saturating_add(self.bytes);
         lock(&buffer.whole).slice(self.offset as usize..end as usize)?.cast()
     }
+
+    /// The runtime checks the range when it is used.
+    #[inline]
+    pub(crate) fn arg(self, element: chipfork_element, access: Result<Access>) -> Result<Arg> {
+        let (element, access) = (element_type(element)?, access?);
+        Ok(Arg::new(required(self.buffer, "buffer")?.id, self.offset, self.bytes, element, access))
+    }
 }
 
 impl chipfork_arg<'_> {
-    /// The runtime checks the range when the task is submitted.
     pub(crate) fn convert(&self, position: usize) -> Result<Arg> {
-        let chipfork_range { buffer, offset, bytes } = self.range;
-        let convert = || {
-            let (element, access) = (element_type(self.element)?, access_mode(self.access)?);
-            Ok(Arg::new(required(buffer, "buffer")?.id, offset, bytes, element, access))
-        };
-        convert().map_err(|error: Error| {
+        self.range.arg(self.element, access_mode(self.access)).map_err(|error| {
             let error = error.within(format_args!("buffer argument {position}"));
             error.with(|facts| facts.argument = Some(position))
         })
@@ -170,7 +171,8 @@ pub extern "C" fn chipfork_device_malloc(
 }
 
 /// Allocates a window on `chip`, with no grants. It can grow to `capacity`; if that is 0, not at
-/// all. Gives `OUT_OF_MEMORY` if the chip is full, and `NOT_SUPPORTED` if it has no windows.
+/// all. Gives `OUT_OF_MEMORY` if the chip is full, `LIMIT_EXCEEDED` past 16 TiB or if no descriptor
+/// is free, `OUT_OF_BOUNDS` if `bytes` is more than `capacity`, and `NOT_SUPPORTED` without windows.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_vmm_window(
     runtime: Option<&chipfork_runtime>,
@@ -189,7 +191,7 @@ pub extern "C" fn chipfork_vmm_window(
 }
 
 /// Grows a window in place. Addresses and contents stay, and tasks go on. Gives `OUT_OF_BOUNDS`
-/// past its capacity, and `OUT_OF_MEMORY` if the chip is full.
+/// past its capacity, `INVALID_ARGUMENT` if it would shrink, and `OUT_OF_MEMORY` if the chip is full.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_window_grow(
     buffer: Option<&chipfork_buffer>,
@@ -204,7 +206,8 @@ pub extern "C" fn chipfork_window_grow(
     })
 }
 
-/// Sets what chip `peer` may do with a window, after that chip's earlier tasks on it.
+/// Waits for chip `peer`'s earlier tasks on a window, and sets what it may do with it. Gives
+/// `BUFFER_BUSY` if a binding needs the old grant, and `NOT_SUPPORTED` if `peer` cannot reach the owner.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_window_set_grant(
     buffer: Option<&chipfork_buffer>,
@@ -251,7 +254,7 @@ pub unsafe extern "C" fn chipfork_buffer_describe(
     unsafe { describe(info, "info", compute) }
 }
 
-/// Frees the handle, without waiting. The memory stays until the last task that uses it has ended.
+/// Frees the handle, without waiting. The memory stays while a task or a binding uses it.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_buffer_release(buffer: Option<Box<chipfork_buffer>>) -> chipfork_status {
     release(buffer, "buffer")

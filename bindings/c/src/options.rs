@@ -4,13 +4,12 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use chipfork::backend::{BuiltIn, Devices};
-use chipfork::{Builder, Error, RestartPolicy, Result, Runtime, WorkerInfo};
+use chipfork::{Builder, Error, RestartPolicy, Result, Runtime};
 
-use crate::boundary::{array, bytes, duration, os_text, required, text, unknown};
-use crate::context::{UserState, aligned, chipfork_worker_info};
-use crate::error::outcome_of;
+use crate::boundary::{array, bytes, duration, os_text, text, unknown};
+use crate::foreign::chipfork_destroy_fn;
 use crate::function::Function;
-use crate::status::chipfork_status;
+use crate::hook::{self, Hook, chipfork_init_fn};
 use crate::supervisor::{self, Supervisor};
 use crate::worker_id::chipfork_worker_id;
 
@@ -23,17 +22,6 @@ pub const CHIPFORK_RESTART_WORKER: chipfork_restart = 0;
 pub const CHIPFORK_RESTART_GROUP: chipfork_restart = 1;
 /// Nobody.
 pub const CHIPFORK_RESTART_NEVER: chipfork_restart = 2;
-
-/// Runs in every worker, and again in each replacement. What it stores in `state` is that worker's
-/// state. `config` is aligned for any scalar, and lasts for the call.
-pub type chipfork_init_fn = Option<
-    unsafe extern "C-unwind" fn(
-        worker: *const chipfork_worker_info,
-        config: *const c_void,
-        config_bytes: usize,
-        state: *mut *mut c_void,
-    ) -> chipfork_status,
->;
 
 /// An environment variable, which is set before a worker opens its chip. Later ones win.
 #[repr(C)]
@@ -62,23 +50,24 @@ pub struct chipfork_affinity {
 pub struct chipfork_options {
     /// `sizeof(chipfork_options)`.
     pub size: usize,
-    /// The number of host workers.
+    /// The number of host workers: at most 256.
     pub hosts: u32,
-    /// The number of chips.
+    /// The number of chips: at most 64.
     pub chips: u32,
     /// "cpu" (the default), "opencl", "cuda" or "hip".
     pub backend: *const c_char,
-    /// The streams of each chip, its main one included.
+    /// The streams of each chip, its main one included: at most 16, and by default 4.
     pub streams_per_chip: u32,
-    /// How many tasks a stream holds before submitting waits: a power of two.
+    /// How many tasks a stream holds before submitting waits: a power of two, by default 1,024.
     pub ring_slots: u32,
-    /// The address space for `FORK_SHM`.
+    /// The address space for `FORK_SHM`; by default as much as the machine has memory.
     pub arena_bytes: u64,
-    /// The memory that each chip may hand out.
+    /// The memory that each chip may hand out; by default all that its backend reports.
     pub chip_memory: u64,
-    /// How long a worker may take to open its chip and run its hook.
+    /// How long a worker may take to open its chip and run its hook; by default a minute.
     pub start_timeout_ns: u64,
-    /// How long a task may run on after its deadline or a stop, before its worker is killed.
+    /// How long a task may run on after its deadline or a stop, before its worker is killed; by
+    /// default 200 ms.
     pub stop_grace_ns: u64,
     /// Variables for workers.
     pub env: *const chipfork_variable,
@@ -98,15 +87,16 @@ pub struct chipfork_options {
     pub restart: chipfork_restart,
     /// 1 to hand a dead worker's queued tasks to its replacement, and not fail them.
     pub hand_over_queued: u32,
-    /// The most restarts within any `restart_period_ns`, which it needs.
+    /// The most restarts within any `restart_period_ns`, which it needs. With a period, 0 allows none.
     pub restart_budget: u64,
-    /// The period of that budget.
+    /// The period of that budget. Without it, the budget is 32 in a minute.
     pub restart_period_ns: u64,
     /// The wait before the second restart in a period. It needs `longest_backoff_ns`.
     pub first_backoff_ns: u64,
-    /// What that wait doubles up to.
+    /// What that wait doubles up to. Without it, the wait goes from 10 ms to 1 s.
     pub longest_backoff_ns: u64,
     /// The path of the helper program, if it is not `chipfork/supervisor` beside the library.
+    /// With it, the program's own functions cannot be kernels, even after `chipfork_main`.
     pub supervisor: *const c_char,
     /// The path for a timeline of every task, which Perfetto opens. It is whole after the close.
     pub trace: *const c_char,
@@ -132,6 +122,12 @@ pub struct chipfork_options {
     pub device_count: usize,
     /// How long workers and waiters poll before they sleep, where each has a core.
     pub spin_ns: u64,
+    /// The destructor of what the init hook has stored. It runs at the close, on the thread that ran
+    /// the hook. It has the rest of the close's grace and at least 2 s; after tasks were cut short,
+    /// at most the stop grace. A worker that dies or is restarted skips it.
+    pub destroy: chipfork_destroy_fn,
+    /// Or its name in `init_library`.
+    pub destroy_symbol: *const c_char,
 }
 
 type Setter = fn(Builder, u64) -> Builder;
@@ -209,8 +205,7 @@ impl chipfork_options {
                 builder = builder.output_dir(folder);
             }
             let (supervisor, command) = supervisor::choose(os_text(self.supervisor, "").ok())?;
-            let config = bytes(self.init_config, self.init_config_bytes, "init_config")?;
-            let builder = builder.init(run_hook, (self.hook(supervisor)?, config.to_vec()));
+            let builder = builder.init(hook::run, self.hook(supervisor)?);
             let builder = builder.chips(self.backend()?, self.chip_count()?);
             Ok((builder.supervisor_command(command), supervisor))
         }
@@ -247,33 +242,25 @@ impl chipfork_options {
 
     /// # Safety
     /// The API's contract.
-    unsafe fn hook(&self, supervisor: Supervisor) -> Result<Option<Function>> {
-        let is_named = !self.init_library.is_null() || !self.init_symbol.is_null();
-        match (self.init, is_named) {
+    unsafe fn hook(&self, supervisor: Supervisor) -> Result<Hook> {
+        let find = |address: Option<usize>, is_named, symbol| match (address, is_named) {
             (None, false) => Ok(None),
-            (Some(init), false) => Function::at(init as usize, supervisor).map(Some),
-            (None, true) => {
-                // SAFETY: the caller's promise.
-                unsafe { Function::named(self.init_library, self.init_symbol) }.map(Some)
-            }
+            (Some(address), false) => Function::at(address, supervisor).map(Some),
+            // SAFETY: the caller's promise.
+            (None, true) => unsafe { Function::named(self.init_library, symbol) }.map(Some),
             (Some(_), true) => Err(Error::invalid("it is given both by address and by name")),
+        };
+        let is_named = !self.init_library.is_null() || !self.init_symbol.is_null();
+        let init = find(self.init.map(|it| it as usize), is_named, self.init_symbol)
+            .map_err(|error| error.within("the init hook"))?;
+        let is_named = !self.destroy_symbol.is_null();
+        let destroy = find(self.destroy.map(|it| it as usize), is_named, self.destroy_symbol)
+            .map_err(|error| error.within("the state's destructor"))?;
+        if init.is_none() && destroy.is_some() {
+            return Err(Error::invalid("a state's destructor needs an init hook"));
         }
-        .map_err(|error| error.within("the init hook"))
+        // SAFETY: the caller's promise.
+        let config = unsafe { bytes(self.init_config, self.init_config_bytes, "init_config") }?;
+        Ok(Hook { init, destroy, config: config.into() })
     }
-}
-
-fn run_hook(worker: &WorkerInfo, (hook, config): (Option<Function>, Vec<u8>)) -> Result<UserState> {
-    crate::comm::keep(worker);
-    let mut state = std::ptr::null_mut();
-    if let Some(hook) = hook {
-        // SAFETY: the application gave it as a function of this type.
-        let hook = unsafe { std::mem::transmute::<usize, chipfork_init_fn>(hook.load()?) };
-        let (hook, worker) = (required(hook, "init")?, chipfork_worker_info::from(worker));
-        let copy = aligned(&config);
-        // SAFETY: every pointer lasts for the call.
-        outcome_of(&mut || unsafe {
-            hook(&worker, copy.as_ptr().cast(), config.len(), &mut state)
-        })?;
-    }
-    Ok(UserState(state))
 }

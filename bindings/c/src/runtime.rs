@@ -2,10 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char};
+use std::sync::Arc;
 
 use chipfork::{Chip, Result, Runtime, Worker};
 
 use crate::boundary::{c_string, duration, read_sized, required};
+use crate::callbacks::Callbacks;
 use crate::error::guard;
 use crate::options::chipfork_options;
 use crate::output::{answer, create, describe, release};
@@ -16,9 +18,19 @@ use crate::worker_id::chipfork_worker_id;
 /// A supervisor, its workers and their buffers.
 pub struct chipfork_runtime {
     pub(crate) inner: Runtime,
+    /// Declared after the runtime, and so dropped after that has closed.
+    pub(crate) callbacks: FinishOnDrop,
     pub(crate) supervisor: Supervisor,
     /// Each chip's backend, name, identity and source language.
     chip_texts: Vec<[CString; 4]>,
+}
+
+pub(crate) struct FinishOnDrop(pub(crate) Arc<Callbacks>);
+
+impl Drop for FinishOnDrop {
+    fn drop(&mut self) {
+        self.0.finish();
+    }
 }
 
 /// It has windows, and they outlive its worker.
@@ -76,12 +88,6 @@ fn texts_of(chip: &Chip) -> [CString; 4] {
     [&info.backend, &info.name, &info.identity, language].map(c_string)
 }
 
-/// The library's version, such as "0.1.0".
-#[unsafe(no_mangle)]
-pub extern "C" fn chipfork_version() -> *const c_char {
-    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
-}
-
 /// Counts the chips that the options' backend finds. Its driver is loaded in another process. Gives
 /// `NOT_SUPPORTED` if there is no driver.
 #[unsafe(no_mangle)]
@@ -99,7 +105,7 @@ pub unsafe extern "C" fn chipfork_count_chips(
 /// Starts a runtime, and waits until every worker is ready. It works whatever threads or drivers
 /// the caller has. Statics start fresh in the workers. Gives `START_FAILED` if a chip or the hook
 /// fails, `LIMIT_EXCEEDED` for too many of anything, `NOT_SUPPORTED` without a supervisor, and `IO`
-/// if the trace cannot be made.
+/// if the trace or `output_dir` cannot be made.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_start(
     options: *const chipfork_options,
@@ -110,7 +116,8 @@ pub unsafe extern "C" fn chipfork_start(
         let (builder, supervisor) = unsafe { read_sized(options, "options")?.builder() }?;
         let inner = builder.start().map_err(explain)?;
         let chip_texts = inner.chips().iter().map(texts_of).collect();
-        Ok(chipfork_runtime { inner, supervisor, chip_texts })
+        let callbacks = FinishOnDrop(Callbacks::new());
+        Ok(chipfork_runtime { inner, callbacks, supervisor, chip_texts })
     })
 }
 
@@ -185,7 +192,8 @@ pub extern "C" fn chipfork_worker_wait_standby(
 
 /// Kills a worker, whatever it is doing, and starts a replacement outside the restart budget. Under
 /// `CHIPFORK_RESTART_GROUP` its whole group restarts. Later tasks go to the replacement, and earlier
-/// ones fail with `WORKER_DIED`. Gives `WORKER_DIED` if the worker is gone for good.
+/// ones fail with `WORKER_DIED`, unless `hand_over_queued` keeps them. Gives `WORKER_DIED` if the
+/// worker is gone for good.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_worker_restart(
     runtime: Option<&chipfork_runtime>,
@@ -203,17 +211,24 @@ pub extern "C" fn chipfork_sync(
     guard(|| runtime_of(runtime)?.sync_timeout(duration(timeout_ns)))
 }
 
-/// Gives tasks `grace_ns` to finish, and ends every process. Returns the first failure that nobody
-/// has seen yet. Handles stay valid, so other threads' calls end with `CLOSED`.
+/// Gives tasks `grace_ns` to finish, fails the rest with `CLOSED`, and ends every process. Returns
+/// the first failure that nobody has seen yet. Handles stay valid, so other threads' calls end with
+/// `CLOSED`. Host buffers can still be read.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_close(
     runtime: Option<&chipfork_runtime>,
     grace_ns: u64,
 ) -> chipfork_status {
-    guard(|| runtime_of(runtime)?.close_within(duration(grace_ns)))
+    guard(|| {
+        let runtime = required(runtime, "runtime")?;
+        let closed = runtime.inner.close_within(duration(grace_ns));
+        runtime.callbacks.0.finish();
+        closed
+    })
 }
 
-/// Frees the handle. A runtime that is still open is closed, with a second's grace.
+/// Frees the handle. A runtime that is still open is closed, with a second's grace. A failure that
+/// nobody has seen is then printed to stderr.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_runtime_release(
     runtime: Option<Box<chipfork_runtime>>,

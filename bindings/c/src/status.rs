@@ -27,9 +27,9 @@ pub const CHIPFORK_STALE_HANDLE: chipfork_status = 7;
 pub const CHIPFORK_FOREIGN_RUNTIME: chipfork_status = 8;
 /// The buffer's memory died with its worker.
 pub const CHIPFORK_BACKING_LOST: chipfork_status = 9;
-/// A view or binding of the buffer is in the way.
+/// A binding of the buffer is in the way.
 pub const CHIPFORK_BUFFER_BUSY: chipfork_status = 10;
-/// A pool has too little memory left.
+/// The arena, /dev/shm or a chip has too little memory left.
 pub const CHIPFORK_OUT_OF_MEMORY: chipfork_status = 11;
 /// A limit of chipfork or of the system was reached.
 pub const CHIPFORK_LIMIT_EXCEEDED: chipfork_status = 12;
@@ -49,13 +49,13 @@ pub const CHIPFORK_KERNEL_FAILED: chipfork_status = 18;
 pub const CHIPFORK_WORKER_DIED: chipfork_status = 19;
 /// A task's deadline or a wait's timeout passed.
 pub const CHIPFORK_DEADLINE_EXCEEDED: chipfork_status = 20;
-/// The task was cancelled before it started.
+/// The task was cancelled or stopped.
 pub const CHIPFORK_CANCELLED: chipfork_status = 21;
 /// A task that this depends on failed: see `chipfork_error_cause`.
 pub const CHIPFORK_UPSTREAM_FAILED: chipfork_status = 22;
 /// The runtime or a worker could not start.
 pub const CHIPFORK_START_FAILED: chipfork_status = 23;
-/// A lock's holder panicked.
+/// A lock's holder panicked, or the runtime's own thread did.
 pub const CHIPFORK_POISONED: chipfork_status = 24;
 /// The runtime is closed, or belongs to another process.
 pub const CHIPFORK_CLOSED: chipfork_status = 25;

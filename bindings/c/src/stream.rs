@@ -2,23 +2,38 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_void};
+use std::sync::Arc;
 
 use chipfork::{Error, FilePosition, Result, Signal, Stream, bytemuck};
 
 use crate::boundary::{self, duration, os_text, required, unknown};
+use crate::callbacks::Callbacks;
 use crate::element::{chipfork_element, with_element};
 use crate::error::guard;
 use crate::memory::chipfork_range;
 use crate::output::{answer, create, release};
 use crate::runtime::{chip_of, chipfork_runtime, runtime_of, worker_of};
 use crate::status::chipfork_status;
-use crate::task::{AnyTask, chipfork_task, submit};
+use crate::task::{AnyTask, Submitter, chipfork_task, submit};
 use crate::worker_id::chipfork_worker_id;
 
 /// An in-order queue of tasks on one worker. A task also waits for earlier tasks, on any stream,
 /// whose bytes it reads or writes.
 pub struct chipfork_stream {
     inner: Stream,
+    callbacks: Arc<Callbacks>,
+}
+
+impl chipfork_stream {
+    fn with(&self, inner: Stream) -> Self {
+        Self { inner, callbacks: self.callbacks.clone() }
+    }
+}
+
+impl Submitter for chipfork_stream {
+    fn callbacks(&self) -> &Arc<Callbacks> {
+        &self.callbacks
+    }
 }
 
 /// A 64-bit word that streams and the application write and wait for.
@@ -68,7 +83,7 @@ pub extern "C" fn chipfork_stream_create(
                 return Err(Error::invalid(format!("a host worker has no stream {index}, only 0")));
             }
         };
-        Ok(chipfork_stream { inner })
+        Ok(chipfork_stream { inner, callbacks: required(runtime, "runtime")?.callbacks.0.clone() })
     })
 }
 
@@ -80,7 +95,7 @@ pub extern "C" fn chipfork_stream_with_deadline(
     timed: Option<&mut *mut chipfork_stream>,
 ) -> chipfork_status {
     create(timed, "timed", || {
-        Ok(chipfork_stream { inner: stream_of(stream)?.with_deadline(duration(deadline_ns)) })
+        required(stream, "stream").map(|it| it.with(it.inner.with_deadline(duration(deadline_ns))))
     })
 }
 
@@ -95,7 +110,8 @@ pub unsafe extern "C" fn chipfork_stream_with_label(
     create(labelled, "labelled", || {
         // SAFETY: the API's contract.
         let label = unsafe { boundary::text(label, "label") }?;
-        Ok(chipfork_stream { inner: stream_of(stream)?.with_label(label)? })
+        let stream = required(stream, "stream")?;
+        Ok(stream.with(stream.inner.with_label(label)?))
     })
 }
 
@@ -113,13 +129,14 @@ pub extern "C" fn chipfork_copy(
     destination: chipfork_range<'_>,
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
-    submit(task, || {
+    submit(stream, task, || {
         let (from, to) = (source.slice::<u8>("`source`")?, destination.slice("`destination`")?);
         stream_of(stream)?.copy(&from, &to).map(AnyTask::Nothing)
     })
 }
 
-/// Copies between any two ranges of one length through host memory, and waits for it.
+/// Copies between any two ranges of one length through host memory, and waits for it. Gives
+/// `ALIASED_WRITE` if they overlap, and `UPSTREAM_FAILED` as `chipfork_download` does.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_copy_staged(
     runtime: Option<&chipfork_runtime>,
@@ -141,7 +158,7 @@ pub unsafe extern "C" fn chipfork_fill(
     value: *const c_void,
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
-    submit(task, || {
+    submit(stream, task, || {
         let stream = stream_of(stream)?;
         with_element!(element, T => {
             // SAFETY: the API's contract.
@@ -161,7 +178,7 @@ pub unsafe extern "C" fn chipfork_inject(
     data: *const c_void,
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
-    submit(task, || {
+    submit(stream, task, || {
         let destination = destination.slice("`destination`")?;
         // SAFETY: the API's contract.
         let data = unsafe { boundary::bytes(data, destination.len(), "data") }?;
@@ -189,7 +206,7 @@ pub unsafe extern "C" fn chipfork_read_file(
     flags: u32,
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
-    submit(task, || {
+    submit(stream, task, || {
         // SAFETY: the API's contract.
         let file = unsafe { position(path, offset, flags) }?;
         stream_of(stream)?.read_file::<u8>(&file, &range.slice("`range`")?).map(AnyTask::Count)
@@ -207,14 +224,14 @@ pub unsafe extern "C" fn chipfork_write_file(
     flags: u32,
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
-    submit(task, || {
+    submit(stream, task, || {
         // SAFETY: the API's contract.
         let file = unsafe { position(path, offset, flags) }?;
         stream_of(stream)?.write_file::<u8>(&range.slice("`range`")?, &file).map(AnyTask::Count)
     })
 }
 
-/// Makes a signal, whose value is 0. Gives `LIMIT_EXCEEDED` if too many are alive.
+/// Makes a signal, whose value is 0. Gives `LIMIT_EXCEEDED` if 16,384 are alive.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_signal_create(
     runtime: Option<&chipfork_runtime>,
@@ -255,7 +272,9 @@ pub extern "C" fn chipfork_wait_value(
     value: u64,
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
-    submit(task, || stream_of(stream)?.wait_value(signal_of(signal)?, value).map(AnyTask::Nothing))
+    submit(stream, task, || {
+        stream_of(stream)?.wait_value(signal_of(signal)?, value).map(AnyTask::Nothing)
+    })
 }
 
 /// Writes `value` to `signal`, once the stream's earlier tasks have ended, well or not.
@@ -266,5 +285,7 @@ pub extern "C" fn chipfork_write_value(
     value: u64,
     task: Option<&mut *mut chipfork_task>,
 ) -> chipfork_status {
-    submit(task, || stream_of(stream)?.write_value(signal_of(signal)?, value).map(AnyTask::Nothing))
+    submit(stream, task, || {
+        stream_of(stream)?.write_value(signal_of(signal)?, value).map(AnyTask::Nothing)
+    })
 }

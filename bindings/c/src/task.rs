@@ -2,14 +2,17 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::sync::OnceLock;
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use chipfork::{Error, GroupTask, Items, Result, Task};
 
 use crate::boundary::{duration, required};
+use crate::callbacks::{Action, Awaited, Callbacks};
 use crate::error::guard;
-use crate::output::{answer, create, release};
+use crate::output::answer;
 use crate::status::chipfork_status;
 
 /// Submitted work, on a stream or a group. It ends exactly once. Pass NULL for a function's `task`
@@ -19,6 +22,12 @@ pub struct chipfork_task {
     inner: Option<AnyTask>,
     /// Each rank's reply, kept so that C can borrow it.
     replies: OnceLock<Vec<Vec<u8>>>,
+    callbacks: Arc<Callbacks>,
+}
+
+/// A handle that makes tasks.
+pub(crate) trait Submitter {
+    fn callbacks(&self) -> &Arc<Callbacks>;
 }
 
 /// A task of any result type.
@@ -31,13 +40,13 @@ pub(crate) enum AnyTask {
 }
 
 macro_rules! on_task {
-    ($handle:expr, $method:ident) => {
-        match required($handle, "task")?.inner()? {
-            AnyTask::Nothing(task) => task.$method(),
-            AnyTask::Count(task) => task.$method(),
-            AnyTask::Reply(task) => task.$method(),
-            AnyTask::Collective(task) => task.$method(),
-            AnyTask::Replies(task) => task.$method(),
+    ($task:expr, $method:ident($($argument:expr)?)) => {
+        match $task {
+            AnyTask::Nothing(task) => task.$method($($argument)?),
+            AnyTask::Count(task) => task.$method($($argument)?),
+            AnyTask::Reply(task) => task.$method($($argument)?),
+            AnyTask::Collective(task) => task.$method($($argument)?),
+            AnyTask::Replies(task) => task.$method($($argument)?),
         }
     };
 }
@@ -46,7 +55,25 @@ fn no_rank(rank: usize, size: usize) -> Error {
     Error::invalid(format!("there is no rank {rank}: the task has {size}"))
 }
 
+fn task_of(task: Option<&chipfork_task>) -> Result<&AnyTask> {
+    required(task, "task")?.inner()
+}
+
+impl Awaited for chipfork_task {
+    fn poll_ready(&self, context: &mut Context<'_>) -> Poll<()> {
+        self.inner.as_ref().map_or(Poll::Ready(()), |task| on_task!(task, poll_ready(context)))
+    }
+
+    fn outcome(&self) -> Result<()> {
+        self.wait(Duration::MAX).map(drop)
+    }
+}
+
 impl chipfork_task {
+    pub(crate) fn when_ready(self: &Arc<Self>, action: Action) -> Result<()> {
+        self.callbacks.add(self.clone(), action)
+    }
+
     fn inner(&self) -> Result<&AnyTask> {
         required(self.inner.as_ref(), "task")
     }
@@ -62,15 +89,17 @@ impl chipfork_task {
         }
     }
 
-    fn select_rank(&mut self, rank: usize) -> Result<()> {
+    fn check_rank(&self, rank: usize) -> Result<()> {
         let size = match self.inner()? {
             AnyTask::Collective(task) => task.size(),
             AnyTask::Replies(task) => task.size(),
             _ => 1,
         };
-        if rank >= size {
-            return Err(no_rank(rank, size));
-        }
+        if rank < size { Ok(()) } else { Err(no_rank(rank, size)) }
+    }
+
+    fn select_rank(&mut self, rank: usize) -> Result<()> {
+        self.check_rank(rank)?;
         self.inner = match self.inner.take() {
             Some(AnyTask::Collective(task)) => Some(AnyTask::Nothing(task.result_of(rank)?)),
             Some(AnyTask::Replies(task)) => Some(AnyTask::Reply(task.result_of(rank)?)),
@@ -96,19 +125,38 @@ impl chipfork_task {
     }
 }
 
-/// Submits, and stores a handle in `out` if one is wanted.
+/// Submits, and stores a handle in `out` if one is wanted. The handle is an `Arc`, so that a
+/// callback can keep the task after its release.
 pub(crate) fn submit(
+    submitter: Option<&impl Submitter>,
     out: Option<&mut *mut chipfork_task>,
     push: impl FnOnce() -> Result<AnyTask>,
 ) -> chipfork_status {
-    if out.is_none() {
-        return guard(|| push().map(drop));
-    }
-    create(out, "task", || Ok(chipfork_task { inner: Some(push()?), replies: OnceLock::new() }))
+    let Some(out) = out else { return guard(|| push().map(drop)) };
+    *out = std::ptr::null_mut();
+    answer(Some(out), "task", || {
+        let inner = Some(push()?);
+        let callbacks = submitter.expect("it has submitted").callbacks().clone();
+        let task = chipfork_task { inner, replies: OnceLock::new(), callbacks };
+        Ok(Arc::into_raw(Arc::new(task)).cast_mut())
+    })
 }
 
-/// Waits for a task, and returns its status; for a group, the first error of any rank. After the
-/// timeout it gives `DEADLINE_EXCEEDED`, and the task goes on.
+/// The `Arc` that a handle is. Dropping that would release the handle.
+///
+/// # Safety
+/// The API's contract.
+pub(crate) unsafe fn shared(
+    task: *const chipfork_task,
+) -> Result<ManuallyDrop<Arc<chipfork_task>>> {
+    let task = required((!task.is_null()).then_some(task), "task")?;
+    // SAFETY: the caller's promise, and only `submit` makes handles.
+    Ok(ManuallyDrop::new(unsafe { Arc::from_raw(task) }))
+}
+
+/// Waits for a task, and returns its status. For a group that is the first error of any rank, as soon
+/// as there is one. After the timeout it gives `DEADLINE_EXCEEDED`, and the task goes on; unlike a
+/// missed deadline, that error has no fact "task".
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_task_wait(
     task: Option<&chipfork_task>,
@@ -117,8 +165,27 @@ pub extern "C" fn chipfork_task_wait(
     guard(|| required(task, "task")?.wait(duration(timeout_ns)).map(drop))
 }
 
+/// As `chipfork_task_wait`, for one rank alone: it returns that rank's own status, whatever becomes
+/// of the others. Outside a group, `rank` is 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn chipfork_task_wait_rank(
+    task: Option<&chipfork_task>,
+    rank: u32,
+    timeout_ns: u64,
+) -> chipfork_status {
+    guard(|| {
+        let (task, rank, timeout) = (required(task, "task")?, rank as usize, duration(timeout_ns));
+        task.check_rank(rank)?;
+        match task.inner()? {
+            AnyTask::Collective(ranks) => ranks.wait_rank(rank, timeout),
+            AnyTask::Replies(ranks) => ranks.wait_rank(rank, timeout).map(drop),
+            _ => task.wait(timeout).map(drop),
+        }
+    })
+}
+
 /// Waits for a task, and lends a rank's reply until the handle is released. Outside a group, `rank`
-/// is 0. The bytes may be unaligned.
+/// is 0. The bytes may be unaligned. If any rank has failed, this gives the task's error.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_task_reply(
     task: Option<&chipfork_task>,
@@ -129,29 +196,30 @@ pub extern "C" fn chipfork_task_reply(
     answer(data, "data", || {
         let (task, bytes) = (required(task, "task")?, required(bytes, "bytes")?);
         let replies = task.wait(Duration::MAX)?;
-        let reply =
-            replies.get(rank as usize).ok_or_else(|| no_rank(rank as usize, replies.len()))?;
+        task.check_rank(rank as usize)?;
+        let reply = &replies[rank as usize];
         *bytes = reply.len();
         Ok(reply.as_ptr().cast())
     })
 }
 
-/// Whether it has ended, on every rank. This tells a wait's timeout from a missed deadline.
+/// Whether it has ended, on every rank.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_task_is_finished(
     task: Option<&chipfork_task>,
     finished: Option<&mut bool>,
 ) -> chipfork_status {
-    answer(finished, "finished", || Ok(on_task!(task, is_finished)))
+    answer(finished, "finished", || Ok(on_task!(task_of(task)?, is_finished())))
 }
 
-/// Fails a task with `CANCELLED`, unless it has started. Says whether it did, on every rank.
+/// Fails a task with `CANCELLED`, unless it has started, and says whether it did. In a group it
+/// cancels the ranks that have not started, and says whether that was all of them.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_task_cancel(
     task: Option<&chipfork_task>,
     cancelled: Option<&mut bool>,
 ) -> chipfork_status {
-    answer(cancelled, "cancelled", || Ok(on_task!(task, cancel)))
+    answer(cancelled, "cancelled", || Ok(on_task!(task_of(task)?, cancel())))
 }
 
 /// Ends a task with `CANCELLED` on every rank, started or not, unless it succeeds first. This does
@@ -160,24 +228,32 @@ pub extern "C" fn chipfork_task_cancel(
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_task_stop(task: Option<&chipfork_task>) -> chipfork_status {
     guard(|| {
-        on_task!(task, stop);
+        on_task!(task_of(task)?, stop());
         Ok(())
     })
 }
 
 /// Makes a group's handle that of one rank, which it then calls 0. Waits no longer include the other
 /// ranks, whose replies and items are dropped. Their failures come out of `chipfork_sync` or
-/// `chipfork_close`. No other thread may be using the handle.
+/// `chipfork_close`. No other thread may be using the handle. Gives `INVALID_ARGUMENT` while a
+/// callback or descriptor waits for the task.
 #[unsafe(no_mangle)]
-pub extern "C" fn chipfork_task_select_rank(
-    task: Option<&mut chipfork_task>,
+pub unsafe extern "C" fn chipfork_task_select_rank(
+    task: *mut chipfork_task,
     rank: u32,
 ) -> chipfork_status {
-    guard(|| required(task, "task")?.select_rank(rank as usize))
+    guard(|| {
+        // SAFETY: the API's contract.
+        let mut task = unsafe { shared(task) }?;
+        let why = "a callback or descriptor waits for all ranks; select the rank first";
+        Arc::get_mut(&mut task).ok_or_else(|| Error::invalid(why))?.select_rank(rank as usize)
+    })
 }
 
-/// Frees the handle. The task goes on.
+/// Frees the handle. The task goes on; but if it emits items and they have no reader, its kernel
+/// is told to stop.
 #[unsafe(no_mangle)]
-pub extern "C" fn chipfork_task_release(task: Option<Box<chipfork_task>>) -> chipfork_status {
-    release(task, "task")
+pub unsafe extern "C" fn chipfork_task_release(task: *mut chipfork_task) -> chipfork_status {
+    // SAFETY: the API's contract.
+    guard(|| unsafe { shared(task) }.map(|task| drop(ManuallyDrop::into_inner(task))))
 }

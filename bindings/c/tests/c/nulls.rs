@@ -22,6 +22,11 @@ fn arguments(parameter: &str) -> (String, Option<&'static str>) {
         }
         // What a receive has got may be ignored.
         _ if ["sender", "received"].contains(&name) => return ("NULL".into(), None),
+        _ if ["destroy", "user_data"].contains(&name) => return ("NULL".into(), None),
+        _ if name == "device" => return ("0".into(), None),
+        "chipfork_ready_fn" => "callback".into(),
+        "chipfork_input_value *" => "&(chipfork_input_value){0}".into(),
+        "chipfork_offer *" => "&(chipfork_offer){{0}}".into(),
         "chipfork_worker_id" => return ("chip(0)".into(), None),
         "chipfork_element" => return ("CHIPFORK_I32".into(), None),
         "uint32_t" => return ("0".into(), None),

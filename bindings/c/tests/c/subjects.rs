@@ -121,6 +121,36 @@ fn kernels_stream_items_and_answer_late() {
 }
 
 #[test]
+fn a_callback_or_descriptor_tells_once_that_a_task_is_ready() {
+    passes("completion.c");
+}
+
+#[test]
+fn graphs_are_recorded_and_launched_with_inputs() {
+    passes("graphs.c");
+}
+
+#[test]
+fn offered_memory_is_claimed_and_destroyed_once() {
+    passes("offers.c");
+}
+
+#[test]
+fn injected_faults_and_kills_reach_the_caller() {
+    passes("faults.c");
+}
+
+#[test]
+fn refusals_and_failures_are_those_that_the_header_names() {
+    passes("claims.c");
+}
+
+#[test]
+fn a_state_has_bindings_and_a_destructor() {
+    prints("tests/c/programs/state.c", "destroyed incarnation 1\n");
+}
+
+#[test]
 fn groups_run_tasks_and_collectives() {
     passes("groups.c");
 }
@@ -158,7 +188,7 @@ fn a_driver_that_a_constructor_initialises_is_named_only_if_the_start_fails() {
 #[test]
 fn without_chipfork_main_the_helper_supervises_and_main_runs_once() {
     let Some(prefix) = with_library() else { return };
-    assert_eq!(prefix.build_and_run("tests/c/programs/unserved.c", &[]), "main\n");
+    assert_eq!(prefix.build_and_run("tests/c/programs/unserved.c", &[]), "main\nteardown\n");
 }
 
 #[test]

@@ -91,6 +91,14 @@ static inline chipfork_status run(chipfork_stream *on, chipfork_kernel *kernel) 
     return chipfork_task_wait(submit(on, kernel, call_with(NULL, 0)), PATIENCE);
 }
 
+// Holds a stream until the result is set to 1.
+static inline chipfork_signal *hold(chipfork_runtime *runtime, chipfork_stream *stream) {
+    chipfork_signal *gate;
+    OK(chipfork_signal_create(runtime, &gate));
+    OK(chipfork_wait_value(stream, gate, 1, NULL));
+    return gate;
+}
+
 static inline chipfork_status reply_with(const chipfork_context *context, uint64_t number) {
     return chipfork_context_reply(context, &number, sizeof number);
 }

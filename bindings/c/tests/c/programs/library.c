@@ -6,6 +6,8 @@ chipfork_status setup(const chipfork_worker_info *worker, const void *config, si
     return bytes && setenv("ANSWER", config, 1) == 0 ? CHIPFORK_OK : CHIPFORK_IO;
 }
 
+void teardown(void *state) { puts(state ? "a state" : "teardown"); }
+
 KERNEL(answer) { return reply_with(context, atoi(getenv("ANSWER"))); }
 
 static KERNEL(unexported) { return reply_with(context, 6); }

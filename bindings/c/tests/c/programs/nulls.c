@@ -14,11 +14,19 @@ static chipfork_group *group;
 static chipfork_events *events;
 static chipfork_task *task;
 static chipfork_items *items;
+static chipfork_state *state;
+static chipfork_recording *recording;
+static chipfork_graph *graph;
 static chipfork_persistent_list *list;
 // Only a worker can make one.
 static chipfork_persistent *persistent;
 static chipfork_comm *comm;
 static chipfork_request *request;
+
+static void callback(chipfork_status status, const chipfork_error *error, void *user_data) {
+    (void)status, (void)error, (void)user_data;
+    abort();
+}
 
 static KERNEL(function) {
     chipfork_answer *answer;
@@ -43,6 +51,10 @@ int main(void) {
     task = submit(stream, kernel, call_with(NULL, 0));
     OK(chipfork_task_wait(task, PATIENCE));
     OK(chipfork_task_items(task, 0, &items));
+    OK(chipfork_state_create(runtime, chip(0), &state));
+    OK(chipfork_record(runtime, &recording));
+    submit(stream, kernel, call_with(NULL, 0));
+    OK(chipfork_recording_finish(recording, &graph));
 #include "in_main.h"
     chipfork_program program = {.size = sizeof program, .entry = "entry", .source = ""};
     OK(chipfork_kernel_from_program(runtime, &program, &kernel));

@@ -52,6 +52,18 @@ int main(int argc, char **argv) {
     OK(chipfork_launch(stream, kernel, &launch, NULL));
     REQUIRE(holds(range(buffer, 0, 16), (int32_t[]){5, 15, 25, 35}));
 
+    chipfork_recording *recording;
+    chipfork_graph *graph;
+    uint32_t input;
+    OK(chipfork_record(runtime, &recording));
+    OK(chipfork_recording_input(recording, &input));
+    chipfork_launch_options recorded = launch;
+    recorded.args = (chipfork_launch_arg[]){chipfork_input_arg(recording, input), args[1]};
+    OK(chipfork_launch(stream, kernel, &recorded, NULL));
+    OK(chipfork_recording_finish(recording, &graph));
+    OK(chipfork_graph_launch(graph, &(chipfork_input_value){&(int32_t){100}, 4}, 1, NULL));
+    REQUIRE(holds(range(buffer, 0, 16), (int32_t[]){5, 105, 205, 305}));
+
     chipfork_arg tail = {{buffer, 8, 8}, CHIPFORK_I32, CHIPFORK_READ};
     REQUIRE(reply_of(submit(stream, kernel_of(runtime, look_at_the_device), call_with(&tail, 1)), 0) == 8);
 

@@ -77,13 +77,12 @@ static void a_failure_reaches_readers_with_its_cause(void) {
 }
 
 static void a_waiting_task_times_out_and_is_cancelled(void) {
-    chipfork_signal *gate;
+    chipfork_signal *gate = hold(runtime, stream);
     bool yes;
-    OK(chipfork_signal_create(runtime, &gate));
-    OK(chipfork_wait_value(stream, gate, 1, NULL));
     chipfork_task *kept = submit(stream, kernel_of(runtime, echo), call_with(NULL, 0));
     chipfork_task *dropped = submit(stream, kernel_of(runtime, echo), call_with(NULL, 0));
     FAILS(chipfork_task_wait(kept, MILLISECOND), DEADLINE_EXCEEDED, "");
+    REQUIRE(!chipfork_error_fact(chipfork_last_error(), "task"));
     REQUIRE(chipfork_task_is_finished(kept, &yes) == CHIPFORK_OK && !yes);
     REQUIRE(chipfork_task_cancel(dropped, &yes) == CHIPFORK_OK && yes);
     OK(chipfork_signal_set(gate, 1));
@@ -101,6 +100,7 @@ static void a_deadline_stops_a_call_on_the_state(void) {
     chipfork_call call = {.size = sizeof call, .state = state};
     chipfork_task *task = submit(timed, kernel_of(runtime, run_until_told), call);
     FAILS(chipfork_task_wait(task, PATIENCE), DEADLINE_EXCEEDED, "");
+    FACT("task", "subject");
     REQUIRE(chipfork_task_is_finished(task, &finished) == CHIPFORK_OK && finished);
     call.state = NULL;
     OK(chipfork_task_wait(submit(stream, kernel_of(runtime, echo), call), PATIENCE));

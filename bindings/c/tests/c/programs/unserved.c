@@ -15,7 +15,11 @@ static void kernels_come_from_shared_objects(void) {
     chipfork_options options = with_chips(1);
     options.init_library = "./library.so", options.init_symbol = "setup";
     options.init_config = "42", options.init_config_bytes = 3;
-    chipfork_runtime *runtime = start(options);
+    chipfork_runtime *runtime;
+    options.destroy_symbol = "absent";
+    FAILS(chipfork_start(&options, &runtime), START_FAILED, "absent");
+    options.destroy_symbol = "teardown";
+    runtime = start(options);
     chipfork_stream *stream = stream_on(runtime, 0, 0);
     chipfork_kernel *kernel = named(runtime, "./library.so", "answer");
     REQUIRE(reply_of(submit(stream, kernel, call_with(NULL, 0)), 0) == 42);
