@@ -9,7 +9,8 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use chipfork_shm::{
-    Carver, Doorbell, Mapping, Protection, SharedSlice, page_size, seal_future_writes, sealed_file,
+    Carver, Doorbell, Mapping, Protection, SharedSlice, Threshold, page_size, seal_future_writes,
+    sealed_file,
 };
 use crossbeam::utils::CachePadded;
 use serde::Serialize;
@@ -101,6 +102,8 @@ pub struct SignalCell<'a> {
     value: &'a AtomicU64,
     /// Rung with each value written.
     pub bell: &'a Doorbell,
+    /// The lowest value that a future of the application waits for.
+    watched: &'a Threshold,
 }
 
 impl SignalCell<'_> {
@@ -113,6 +116,17 @@ impl SignalCell<'_> {
     pub fn set(&self, value: u64) {
         self.value.store(value, Ordering::Release);
         self.bell.ring(value);
+    }
+
+    /// Asks whoever writes `value` or more to tell the application. Returns whether it is that already.
+    pub fn watch(&self, value: u64) -> bool {
+        self.watched.arm(value);
+        self.get() >= value
+    }
+
+    /// After a write, which has fenced: whether the application must be told. If so, it watches no more.
+    pub fn take_watch(&self) -> bool {
+        self.watched.crossed_after_fence(self.get())
     }
 
     /// Adds 1.
@@ -164,6 +178,7 @@ pub struct Plane {
     unclaimed_offers: SharedSlice<AtomicU64>,
     signal_values: SharedSlice<CachePadded<AtomicU64>>,
     signal_bells: SharedSlice<Doorbell>,
+    signal_watches: SharedSlice<Threshold>,
     staging: Option<Mapping>,
 }
 
@@ -173,7 +188,8 @@ fn sizes(layout: &Layout) -> (usize, usize, usize) {
     let commands = streams * commands + MAX_BUFFERS * BUFFER_WORDS + MAX_KERNELS * KERNEL_WORDS;
     let commands = commands + (layout.workers() + 1) * CPU_WORDS;
     let commands = commands + DescriptorTable::words(layout);
-    let signals = MAX_SIGNALS * (size_of::<CachePadded<AtomicU64>>() + size_of::<Doorbell>());
+    let signals = MAX_SIGNALS
+        * (size_of::<CachePadded<AtomicU64>>() + size_of::<Doorbell>() + size_of::<Threshold>());
     let channels = layout.workers() * crate::ChannelPlane::BYTES;
     let slack = (streams + 1) * SLACK_BYTES;
     let (names, marks) = PersistentTable::BYTES;
@@ -280,6 +296,7 @@ impl Plane {
             unclaimed_offers: progress.new_line().take(layout.workers()),
             signal_values: progress.take(MAX_SIGNALS),
             signal_bells: progress.take(MAX_SIGNALS),
+            signal_watches: progress.take(MAX_SIGNALS),
             persistent: PersistentTable::carve(&mut commands, &mut progress),
             stacks: (0..layout.workers()).map(|_| StackPlane::carve(&mut progress)).collect(),
         }
@@ -389,6 +406,7 @@ impl Plane {
         Some(SignalCell {
             value: self.signal_values.get(index as usize)?,
             bell: &self.signal_bells[index as usize],
+            watched: &self.signal_watches[index as usize],
         })
     }
 

@@ -69,6 +69,6 @@ pub use lifecycle::{Builder, Chip, Events, Runtime, State, Worker};
 pub use memory::{Buffer, PersistentInfo, ReadView, Usage, Window, WindowHandle, WriteView};
 pub use supervisor::{initialised_driver, run_supervisor, supervise};
 pub use tasks::{
-    DeviceKernel, FilePosition, Graph, Group, GroupTask, Input, InputValue, Items, LaunchArg, Pool,
-    PoolTask, Recording, Segment, Signal, Stream, Task,
+    DeviceKernel, FilePosition, Graph, Group, GroupTask, Input, InputValue, Items, LaunchArg,
+    Permit, Pool, PoolTask, Recording, Segment, Signal, Stream, Task,
 };

@@ -323,6 +323,9 @@ impl<'a> Locked<'a> {
         while scheduler.effects.acknowledge() && !scheduler.lifecycle.is_broken() {
             scheduler.send_service_requests();
         }
+        if scheduler.has_futures() && scheduler.effects.wakes_waiters() {
+            scheduler.wake_all_futures();
+        }
         let has_orders = scheduler.supervisor.take_has_new_orders();
         if let Some(output) = scheduler.tracer.as_mut().and_then(|tracer| tracer.take_full_batch())
         {

@@ -57,6 +57,10 @@ impl Effects {
         self.actions().waiters.get_or_insert_default();
     }
 
+    pub(super) fn wakes_waiters(&self) -> bool {
+        self.actions.as_ref().is_some_and(|actions| actions.waiters.is_some())
+    }
+
     pub(super) fn wake_monitor(&mut self) {
         self.actions().wakes_monitor = true;
     }

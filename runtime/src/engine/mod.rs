@@ -9,7 +9,7 @@
 //! 1. `monitor` and `handles`: the calls that the rest of the crate makes.
 //! 2. `core`: the lock, waiting, and running the `effects` that were collected under it.
 //! 3. `pooling`, `submit`, `recover`, `persistent`, `stop`, `restart`, `peers`, `streaming`, `retire`,
-//!    `heap`: what spans the scheduler's parts.
+//!    `futures`, `heap`: what spans the scheduler's parts.
 //! 4. `scheduler` and its parts, in `state`.
 
 mod background;
@@ -17,6 +17,7 @@ mod clean_args;
 mod core;
 mod effects;
 mod failure;
+mod futures;
 mod graph;
 mod handles;
 mod heap;
@@ -47,7 +48,9 @@ pub(crate) use self::core::Core;
 pub(crate) use graph::Plan;
 #[cfg(feature = "testing")]
 pub(crate) use handles::INJECTED_POOL;
-pub(crate) use handles::{Allocation, Hold, Pool, PoolHandle, PoolReceipt, Reader, Receipt};
+pub(crate) use handles::{
+    Allocation, Hold, Pool, PoolHandle, PoolReceipt, Reader, Receipt, Route, Slots,
+};
 pub(crate) use host_limit::HostLimit;
 pub(crate) use job::{Attachment, InputId, InputUse, Job, Sources, Terms};
 pub(crate) use memory::{Carrier, Memory, allocate_block};

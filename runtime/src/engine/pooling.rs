@@ -8,7 +8,7 @@
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use chipfork_protocol::{Code, Error, Op, Order, TaskId, WorkerStatus};
+use chipfork_protocol::{Code, Error, Op, Order, TaskId};
 
 use super::failure::Failure;
 use super::job::{Job, Terms};
@@ -181,6 +181,7 @@ impl Scheduler {
         if entry.is_awaited {
             self.effects.wake_waiters();
         }
+        self.wake_futures_of_pool_task(id);
         job.args.iter().for_each(|arg| self.drop_reference(arg.buffer.slot));
         if job.payload.len() > LONG_PAYLOAD {
             let bytes = job.payload.len() as u64;
@@ -204,9 +205,7 @@ impl Scheduler {
     }
 
     fn is_ready(&self, member: &Member) -> bool {
-        self.plane.worker(member.worker).status == WorkerStatus::Ready
-            && self.restarts.of(member.worker).is_none()
-            && !self.streams.is_corrupt(member.stream)
+        self.takes_tasks(member.worker) && !self.streams.is_corrupt(member.stream)
     }
 
     fn is_free(&self, member: &Member) -> bool {
@@ -338,6 +337,7 @@ impl Scheduler {
         if std::mem::take(&mut entry.is_awaited) {
             self.effects.wake_waiters();
         }
+        self.wake_futures_of_pool_task(id);
         if is_counted || entry.waker.is_some() || !entry.has_handle || !entry.job.is_movable() {
             self.watch(task);
         }
@@ -346,8 +346,12 @@ impl Scheduler {
         true
     }
 
-    /// The thread that advances a pool may be recording a graph, which must not take the task.
-    fn submit_unrecorded(&mut self, job: &Job<'_>) -> Result<Option<(TaskId, u32)>, Error> {
+    /// For a job that is not this thread's own, and so no part of a graph that it may be recording.
+    #[inline]
+    pub(super) fn submit_unrecorded(
+        &mut self,
+        job: &Job<'_>,
+    ) -> Result<Option<(TaskId, u32)>, Error> {
         let paused = if self.recordings.is_empty() { None } else { self.recordings.pause() };
         let mut issued = None;
         let mut issue = |task, ticket| issued = Some((task, ticket));

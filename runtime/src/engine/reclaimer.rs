@@ -26,6 +26,10 @@ impl Drop for Garbage {
             if state.waiters > 0 {
                 reclaimer.finished.notify_all();
             }
+            if let Some(wake) = state.wake_futures.take() {
+                drop(state);
+                wake();
+            }
         }
     }
 }
@@ -43,6 +47,7 @@ struct State {
     /// In rising order.
     running: Vec<u64>,
     waiters: usize,
+    wake_futures: Option<Box<dyn FnOnce() + Send>>,
 }
 
 impl Reclaimer {
@@ -63,6 +68,26 @@ impl Reclaimer {
     pub(super) fn completed(&self) -> u64 {
         let state = self.state();
         state.registered - state.running.len() as u64
+    }
+
+    /// How much garbage there has been so far.
+    pub(super) fn registered(&self) -> u64 {
+        self.state().registered
+    }
+
+    /// Whether the first `count` have been dropped. If not, the next drop calls `wake_futures`, which
+    /// does the same for every caller.
+    pub(super) fn has_freed(
+        &self,
+        count: u64,
+        wake_futures: impl FnOnce() + Send + 'static,
+    ) -> bool {
+        let mut state = self.state();
+        let has_freed = state.running.first().is_none_or(|first| *first >= count);
+        if !has_freed {
+            state.wake_futures.get_or_insert_with(|| Box::new(wake_futures));
+        }
+        has_freed
     }
 
     /// Waits for all garbage so far. Returns false if `deadline` came first.

@@ -214,9 +214,14 @@ impl Scheduler {
             let (op, operand) = (self.streams[task].op, self.streams[task].operand);
             self.trace().into_iter().for_each(|tracer| tracer.on_release(task, op, operand));
         }
-        // A service request may have been waiting for its slot.
-        if self.streams.pop(task) && self.workers[self.worker_of(task.stream())].has_requests() {
-            self.effects.flush();
+        if self.streams.pop(task) {
+            // A service request may have been waiting for its slot.
+            if self.workers[self.worker_of(task.stream())].has_requests() {
+                self.effects.flush();
+            }
+            if self.has_futures() {
+                self.wake_futures_of(task);
+            }
         }
         let record = &self.streams[task];
         if record.timer.is_some() || record.extras.is_some() {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use chipfork_protocol::{
     BufferEntry, BufferId, Code, Error, Header, Lane, Op, Order, Plane, Result, Scope, TaskId,
+    WorkerStatus,
 };
 use chipfork_shm::Arena;
 use chipfork_shm::heap::Heap;
@@ -16,8 +17,9 @@ use tracing::level_filters::LevelFilter;
 use super::effects::Effects;
 use super::graph::Recordings;
 use super::state::{
-    Buffers, Channels, GroupStreams, Kernels, Lifecycle, Orders, Outcomes, PersistentRecords,
-    Pools, Restarts, Signals, Streams, Subscribers, SupervisorLink, Timers, Workers,
+    Buffers, Channels, GroupStreams, Kernels, Lifecycle, Orders, Outcomes, Permits,
+    PersistentRecords, Pools, Restarts, Signals, Streams, Subscribers, SupervisorLink, Timers,
+    Waiters, Workers,
 };
 use super::submit::{GroupSpace, Staged};
 use super::trace::{TraceFile, Tracer};
@@ -66,6 +68,8 @@ pub(super) struct Scheduler {
     pub(super) restarts: Restarts,
     pub(super) channels: Channels,
     pub(super) pools: Pools,
+    pub(super) waiters: Waiters,
+    pub(super) permits: Permits,
 
     pub(super) lifecycle: Lifecycle,
     pub(super) supervisor: SupervisorLink,
@@ -104,6 +108,8 @@ impl Scheduler {
             restarts: Restarts::default(),
             channels: Channels::new(plane.layout.workers()),
             pools: Pools::default(),
+            waiters: Waiters::default(),
+            permits: Permits::default(),
             lifecycle: Lifecycle::default(),
             supervisor: SupervisorLink::new(orders),
             kernels: Kernels::new(plane.kernels.clone()),
@@ -146,6 +152,13 @@ impl Scheduler {
     #[inline]
     pub(super) fn check_alive(&mut self, worker: usize) -> Result<()> {
         self.workers[worker].final_death().map_or(Ok(()), |death| Err(self.outcomes.show(death)))
+    }
+
+    /// Whether a worker has started, and is not about to be killed for a restart.
+    #[inline]
+    pub(super) fn takes_tasks(&self, worker: usize) -> bool {
+        self.plane.worker(worker).status == WorkerStatus::Ready
+            && self.restarts.of(worker).is_none()
     }
 
     pub(super) fn check_incarnation(&self, worker: usize, incarnation: u32) -> Result<()> {

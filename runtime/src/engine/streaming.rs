@@ -227,7 +227,7 @@ impl Scheduler {
         }
     }
 
-    /// The queued and late tasks whose end or next item a future waits for.
+    /// The queued and late tasks whose end, next item or ring slot a future waits for.
     fn tasks_with_wakers(&mut self) -> Vec<TaskId> {
         let mut tasks = self.streams.tasks_in(self.streams.all());
         tasks.extend(self.streams.late_in(self.streams.all()));
@@ -235,6 +235,8 @@ impl Scheduler {
             self.streams[*task].ticket.is_some_and(|ticket| self.outcomes.is_awaited(ticket))
                 || self.channels.get(*task).is_some_and(|channel| channel.waker.is_some())
         });
+        let full = self.streams.all().filter(|stream| self.permits.is_awaited(*stream));
+        tasks.extend(full.filter_map(|stream| self.streams.head(stream)));
         tasks
     }
 

@@ -17,6 +17,11 @@ pub struct Events {
 }
 
 impl Events {
+    /// As [`Iterator::next`], for async code. Dropping the future loses no event.
+    pub async fn recv(&self) -> Option<Event> {
+        self.core.next_event(&self.subscription).await
+    }
+
     /// The next event.
     ///
     /// # Errors

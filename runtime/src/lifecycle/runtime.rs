@@ -148,6 +148,14 @@ impl Runtime {
         self.core.sync(after(timeout))
     }
 
+    /// As [`Self::sync`], for async code. Dropping the future loses no failure.
+    ///
+    /// # Errors
+    /// As [`Self::sync`].
+    pub async fn sync_async(&self) -> Result<()> {
+        self.core.sync_async().await
+    }
+
     /// As [`Self::close_within`], with 10 seconds. To wait for longer work, [`Self::sync`] first.
     ///
     /// # Errors

@@ -6,7 +6,7 @@ use chipfork_protocol::{BufferEntry, Service};
 
 use super::buffer::{bytes_of, entry_for};
 use crate::engine::{Allocation, Pool};
-use crate::{Backing, Buffer, Chip, Code, Error, Grant, Offer, Pod, Result, WorkerId};
+use crate::{Backing, Buffer, Chip, Code, Error, Grant, Offer, Pod, Result, Task, WorkerId};
 
 /// A process rarely has a larger gap in its address space.
 const MAX_WINDOW_BYTES: u64 = 1 << 44;
@@ -33,6 +33,28 @@ impl Chip {
             BufferEntry { owner: self.index(), ..entry_for::<T>(Backing::DeviceMalloc, len)? };
         let allocation = Allocation::new(&self.core, entry)?;
         self.allocate(&Service::Allocate { buffer: allocation.id, len: entry.len })?;
+        self.allocated(allocation, len)
+    }
+
+    /// As [`Self::device_malloc`], for async code. If the future is dropped, the memory is freed.
+    ///
+    /// # Errors
+    /// As [`Self::device_malloc`].
+    pub async fn device_malloc_async<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        let entry =
+            BufferEntry { owner: self.index(), ..entry_for::<T>(Backing::DeviceMalloc, len)? };
+        let attempt = || async {
+            self.core.until_ready(self.number).await?;
+            // The worker hears of its drop after the request, so it frees whatever that has made.
+            let allocation = Allocation::new(&self.core, entry)?;
+            let request = Service::Allocate { buffer: allocation.id, len: entry.len };
+            Task::<()>::new(self.core.request(self.number, &request).await?).await?;
+            self.allocated(allocation, len)
+        };
+        self.core.allocate_async(Pool::Chip(self.index()), attempt).await
+    }
+
+    fn allocated<T: Pod>(&self, allocation: Allocation, len: usize) -> Result<Buffer<T>> {
         if self.core.plane.worker(self.number).incarnation != allocation.incarnation {
             let error = Error::new(
                 Code::WorkerDied,

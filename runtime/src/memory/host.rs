@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use chipfork_protocol::{BufferEntry, Chunk, Header};
 use chipfork_shm::heap::Parcel;
-use chipfork_shm::{BASE_ALIGNMENT, Mapping, named};
+use chipfork_shm::{BASE_ALIGNMENT, Block, Mapping, named};
 use rustix::io::Errno;
 
 use super::buffer::entry_for;
@@ -22,6 +22,12 @@ pub(super) fn fork_shm<T: Pod>(
     deadline: Option<Instant>,
 ) -> Result<Buffer<T>> {
     in_arena(core, len, deadline, None)
+}
+
+pub(super) async fn fork_shm_async<T: Pod>(core: &Arc<Core>, len: usize) -> Result<Buffer<T>> {
+    let entry = entry_for::<T>(Backing::ForkShm, len)?;
+    let attempt = || std::future::ready(allocate_block(&core.arena, entry.len));
+    in_block(core, entry, core.allocate_async(Pool::Arena, attempt).await?, len, None)
 }
 
 /// The buffer of [`crate::heap::carrier`].
@@ -41,6 +47,17 @@ fn in_arena<T: Pod>(
 ) -> Result<Buffer<T>> {
     let entry = entry_for::<T>(Backing::ForkShm, len)?;
     let block = core.allocate(Pool::Arena, deadline, || allocate_block(&core.arena, entry.len))?;
+    in_block(core, entry, block, len, carrier)
+}
+
+#[inline]
+fn in_block<T: Pod>(
+    core: &Arc<Core>,
+    entry: BufferEntry,
+    block: Block,
+    len: usize,
+    carrier: Option<Carrier>,
+) -> Result<Buffer<T>> {
     let allocation =
         Allocation::new(core, BufferEntry { address: block.as_ptr() as u64, ..entry })?;
     allocation.own(Memory { _block: Some(block), _mapping: None, name: None, carrier })?;
@@ -54,6 +71,15 @@ impl Runtime {
     /// `OUT_OF_MEMORY` if the arena has no room.
     pub fn fork_shm<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         fork_shm(&self.core, len, None)
+    }
+
+    /// As [`Self::fork_shm`], for async code. Either waits only if the arena is full of dropped
+    /// buffers that queued tasks still use.
+    ///
+    /// # Errors
+    /// As [`Self::fork_shm`].
+    pub async fn fork_shm_async<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        fork_shm_async(&self.core, len).await
     }
 
     /// A `FORK_SHM` buffer that holds a copy of `elements`.

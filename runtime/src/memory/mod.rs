@@ -1,5 +1,6 @@
 //! Buffers of every backing, and how the application reads and writes them.
 
+mod async_transfer;
 mod buffer;
 mod device;
 mod host;

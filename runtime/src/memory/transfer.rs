@@ -26,11 +26,17 @@ impl<T: Pod> Buffer<T> {
     /// `UPSTREAM_FAILED` if a writer failed; `BACKING_LOST` if the memory died with its worker;
     /// `BUFFER_BUSY` if a view is in the way; `OUT_OF_MEMORY` if there is no room to copy it.
     pub fn to_vec(&self) -> Result<Vec<T>> {
+        let mut elements = self.empty_vec()?;
+        self.download_with(|_, piece| elements.extend_from_slice(piece))?;
+        Ok(elements)
+    }
+
+    /// With room for a copy.
+    pub(super) fn empty_vec(&self) -> Result<Vec<T>> {
         let mut elements = Vec::new();
         elements.try_reserve_exact(self.len).map_err(|cause| {
             Error::new(Code::OutOfMemory, format!("cannot hold a copy of {self:?}: {cause}"))
         })?;
-        self.download_with(|_, piece| elements.extend_from_slice(piece))?;
         Ok(elements)
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::label::Label;
+use super::permit::Permit;
 use crate::engine::{Core, InputId, Plan};
 use crate::{Error, GroupTask, Input, InputValue, Result, Runtime};
 
@@ -117,6 +118,14 @@ impl Graph {
         let mut graph = self.clone();
         graph.label = Label::new(label)?;
         Ok(graph)
+    }
+
+    /// As [`Stream::ready`](crate::Stream::ready), for one launch.
+    ///
+    /// # Errors
+    /// As that function.
+    pub async fn ready(&self) -> Result<Permit<'_, Self>> {
+        Ok(Permit::new(self, self.core.until_room_for(&self.plan).await?))
     }
 
     /// Runs its tasks again, after the earlier tasks that conflict with them, with one value for each

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use super::label::Label;
+use super::permit::Permit;
 use crate::engine::{Job, Terms};
 use crate::kernel::{Packet, StateClaim};
 use crate::param::Arguments;
@@ -84,6 +85,15 @@ impl Group {
             owner.vmm_window(len, &peers.map(|peer| (peer, Grant::Read)).collect::<Vec<_>>())
         };
         self.chips.iter().map(window).collect()
+    }
+
+    /// As [`Stream::ready`](crate::Stream::ready), for one task or collective on all ranks.
+    ///
+    /// # Errors
+    /// As that function.
+    pub async fn ready(&self) -> Result<Permit<'_, Self>> {
+        let mut streams: Vec<_> = self.chips.iter().map(|chip| chip.index).collect();
+        Ok(Permit::new(self, self.chips[0].core.until_room(&mut streams, true).await?))
     }
 
     /// Runs `kernel` on every rank, each with its own tuple of `arguments`. What one rank writes,

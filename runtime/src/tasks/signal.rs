@@ -47,7 +47,20 @@ impl Signal {
     /// # Errors
     /// `CLOSED` in a forked copy of the application.
     pub fn set(&self, value: u64) -> Result<()> {
-        self.cell().map(|cell| cell.set(value))
+        let cell = self.cell()?;
+        cell.set(value);
+        if cell.take_watch() {
+            self.core.on_signal_set();
+        }
+        Ok(())
+    }
+
+    /// As [`Self::wait_timeout`], for async code and without a timeout.
+    ///
+    /// # Errors
+    /// `CLOSED` or `WORKER_DIED` if the runtime ends first.
+    pub async fn ready(&self, value: u64) -> Result<u64> {
+        self.core.until_signal(*self.lease, value).await
     }
 
     /// Waits until its value is `value` or more, and returns that.

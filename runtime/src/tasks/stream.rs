@@ -7,6 +7,7 @@ use chipfork_protocol::{Lane, Op};
 use serde::de::DeserializeOwned;
 
 use super::label::Label;
+use super::permit::Permit;
 use crate::engine::{Attachment, Core, Job};
 use crate::kernel::{Packet, StateClaim};
 use crate::param::Arguments;
@@ -15,7 +16,7 @@ use crate::{Arg, DynamicKernel, Error, Kernel, Result, State, Task};
 /// An in-order queue of tasks on one worker.
 ///
 /// A task also waits for earlier tasks on any stream whose bytes it reads or writes. Submitting
-/// returns at once unless the stream's ring is full.
+/// returns at once unless the stream's ring is full. Async code can await [room](Self::ready) first.
 ///
 /// # Errors
 /// Any submit can be refused, and then nothing runs. Besides the errors of [any call](crate::Runtime#errors):
@@ -37,7 +38,7 @@ use crate::{Arg, DynamicKernel, Error, Kernel, Result, State, Task};
 #[derive(Clone, Debug)]
 pub struct Stream {
     pub(crate) core: Arc<Core>,
-    index: usize,
+    pub(super) index: usize,
     deadline: Option<Duration>,
     label: Label,
 }
@@ -66,6 +67,15 @@ impl Stream {
     /// `LIMIT_EXCEEDED` if it is longer than 256 bytes.
     pub fn with_label(&self, label: &str) -> Result<Self> {
         Ok(Self { label: Label::new(label)?, ..self.clone() })
+    }
+
+    /// Awaits room for one task, and the worker's replacement if one is starting. Futures get room
+    /// in the order in which they asked.
+    ///
+    /// # Errors
+    /// `WORKER_DIED` if the worker has died and is not replaced.
+    pub async fn ready(&self) -> Result<Permit<'_, Self>> {
+        Ok(Permit::new(self, self.core.until_room(&mut [self.index], false).await?))
     }
 
     /// Runs `kernel` with a tuple of `arguments`, one for each of its parameters.

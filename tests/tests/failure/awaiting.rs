@@ -1,57 +1,10 @@
 //! Tasks as futures, under tokio and under an executor made by hand.
 
-use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::task::{Context, Poll, Wake, Waker};
-
 use chipfork::{Code, Task};
-use chipfork_tests::{Gate, PATIENCE, Rig, failure, process};
+use chipfork_tests::{Gate, Rig, failure, process};
 
+use crate::executor::Executor;
 use crate::support::{BRIEF, incarnation, repeat, segfault};
-
-/// The least that an executor can be: it polls again only when woken.
-struct Executor {
-    waker: Waker,
-    wakes: Receiver<()>,
-}
-
-struct Alarm(Sender<()>);
-
-impl Wake for Alarm {
-    fn wake(self: Arc<Self>) {
-        let _ = self.0.send(());
-    }
-}
-
-impl Executor {
-    fn new() -> Self {
-        let (sender, wakes) = channel();
-        Self { waker: Arc::new(Alarm(sender)).into(), wakes }
-    }
-
-    fn poll<F: Future + Unpin>(&self, future: &mut F) -> Poll<F::Output> {
-        Pin::new(future).poll(&mut Context::from_waker(&self.waker))
-    }
-
-    fn block_on<F: Future + Unpin>(&self, mut future: F) -> F::Output {
-        loop {
-            if let Poll::Ready(output) = self.poll(&mut future) {
-                return output;
-            }
-            self.wakes.recv_timeout(PATIENCE).expect("it is woken");
-        }
-    }
-
-    /// The output of a pending `future`, which `event` must wake.
-    #[track_caller]
-    fn after<F: Future + Unpin>(&self, mut future: F, event: impl FnOnce(&F)) -> F::Output {
-        assert!(self.poll(&mut future).is_pending());
-        event(&future);
-        self.wakes.recv_timeout(PATIENCE).expect("it is woken");
-        self.block_on(future)
-    }
-}
 
 #[test]
 fn a_pending_task_is_woken_by_every_kind_of_end() {

@@ -2,11 +2,13 @@
 
 mod affinity;
 mod aftermath;
+mod async_calls;
 mod awaiting;
 mod causes;
 mod closing;
 mod deadlines;
 mod dropping;
+mod executor;
 mod faults;
 mod groups;
 mod hooks;

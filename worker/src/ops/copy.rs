@@ -94,7 +94,11 @@ fn take_engine<'a>(task: &Running<'a>) -> Result<Engine<'a>> {
 
 fn wait_at_gate(task: &Running<'_>, (entered, open): (u32, u32)) -> Result<()> {
     let signal = |index| task.worker.plane.signal(index).ok_or_else(|| Error::malformed("gate"));
-    signal(entered)?.increment();
+    let entered = signal(entered)?;
+    entered.increment();
+    if entered.take_watch() {
+        task.worker.notifier.notify();
+    }
     let open = signal(open)?;
     let soon = || Some(Instant::now() + STOP_CHECK_INTERVAL);
     while !wait_until(open.bell, 1, soon(), || open.get() > 0) {

@@ -92,5 +92,8 @@ fn write_value(task: &Running<'_>) -> Result<()> {
     let signal =
         task.worker.plane.signal(task.command.operand).ok_or_else(|| Error::malformed("signal"))?;
     signal.set(task.command.signal_value()?);
+    if signal.take_watch() {
+        task.worker.notifier.notify();
+    }
     Ok(())
 }

@@ -1,10 +1,13 @@
 //! Waiting for all work, and closing.
 
+use std::ops::ControlFlow::{Break, Continue};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use chipfork_protocol::{Code, Error, Header, Order, Result, TaskId};
 
 use crate::engine::core::{Core, Locked, WaitMode};
+use crate::engine::state::Awaited;
 use crate::engine::time::{after, earlier, has_passed, timed_out};
 use crate::interrupt;
 
@@ -50,6 +53,38 @@ impl Core {
             return Err(timed_out("memory to be freed"));
         }
         let mut locked = self.relock();
+        locked.outcomes.take_unseen().map_or_else(|| locked.check_open(), Err)
+    }
+
+    /// As [`Self::sync`], in the same steps.
+    pub(crate) async fn sync_async(self: &Arc<Self>) -> Result<()> {
+        let marks = self.lock()?.pool_marks();
+        self.until(|scheduler| Ok(scheduler.look_at_pools(&marks, None))).await?;
+        let tasks: Vec<_> =
+            self.lock().map(|it| it.streams.all().map(|s| it.streams.last(s)).collect())?;
+        for &task in &tasks {
+            self.until_retired(task).await?;
+        }
+        let late = self.lock().map(|it| it.streams.late_in(it.streams.all()))?;
+        for task in late.into_iter().filter(|task| *task <= tasks[task.stream()]) {
+            let is_late = Continue(Awaited::Task(task));
+            self.until(|it| Ok(if it.streams.is_late(task) { is_late } else { Break(()) })).await?;
+        }
+        for worker in 0..self.plane.layout.workers() {
+            let last_request = self.until(|scheduler| {
+                let sent = scheduler.look_at_requests(worker);
+                Ok(sent.map_break(|()| scheduler.streams.last(scheduler.service_stream(worker))))
+            });
+            self.until_retired(last_request.await?).await?;
+        }
+        let releases = self.lock()?.supervisor.releases_ordered();
+        self.until(|scheduler| match scheduler.supervisor.has_released(releases) {
+            true => Ok(Break(())),
+            false => Ok(Continue(Awaited::Change)),
+        })
+        .await?;
+        self.until_freed().await?;
+        let mut locked = self.lock()?;
         locked.outcomes.take_unseen().map_or_else(|| locked.check_open(), Err)
     }
 

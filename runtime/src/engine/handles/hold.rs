@@ -14,7 +14,7 @@ use crate::engine::time::{has_passed, timed_out};
 use crate::engine::tracker::Conflicts;
 
 impl Scheduler {
-    fn conflicts(&mut self, arg: &Arg) -> Conflicts {
+    pub(super) fn conflicts(&mut self, arg: &Arg) -> Conflicts {
         self.dirty_conflicting(arg);
         let mut conflicts = Conflicts::default();
         self.buffers.at(arg.buffer.slot).find_conflicts(
@@ -25,6 +25,24 @@ impl Scheduler {
         conflicts.reduce(None);
         self.name_ranks(&mut conflicts, None);
         conflicts
+    }
+
+    /// Whether a transfer is in the way of `arg`. A view that is in the way is an error.
+    #[inline]
+    pub(super) fn is_held(&mut self, arg: &Arg) -> Result<bool> {
+        Ok(arg.len > 0 && !self.buffers.at(arg.buffer.slot).holds().admit(arg)?)
+    }
+
+    /// Fails if the `conflicts` of `arg` say that it would read what is invalid.
+    #[inline]
+    pub(super) fn check_valid(&mut self, arg: &Arg, conflicts: &mut Conflicts) -> Result<()> {
+        let Some(cause) = conflicts.invalid.take() else { return Ok(()) };
+        let (bytes, buffer) = (arg.bytes(), arg.buffer);
+        let what = format!(
+            "bytes {bytes:?} of {buffer} are invalid, since a task that should have written them failed"
+        );
+        let error = self.outcomes.show(&cause.upstream(what));
+        Err(error.with(|facts| facts.buffer = Some(buffer)))
     }
 }
 
@@ -38,14 +56,7 @@ impl Locked<'_> {
         let (mut awaited, mut failures) =
             (std::mem::take(&mut conflicts.waits), self.outcomes.failures());
         loop {
-            if let Some(cause) = conflicts.invalid.take() {
-                let (bytes, buffer) = (arg.bytes(), arg.buffer);
-                let what = format!(
-                    "bytes {bytes:?} of {buffer} are invalid, since a task that should have written them failed"
-                );
-                let error = self.outcomes.show(&cause.upstream(what));
-                return Err(error.with(|facts| facts.buffer = Some(buffer)));
-            }
+            self.check_valid(arg, &mut conflicts)?;
             while awaited.pop_if(|wait| self.streams.is_retired(wait.task)).is_some() {}
             let Some(task) = awaited.last().map(|wait| wait.task) else { return Ok(self) };
             self = self.wait(Some(task), deadline, WaitMode::Eager)?;
@@ -109,15 +120,26 @@ impl<'a> Hold<'a> {
         arg: Arg,
         kind: HoldKind,
     ) -> Result<(Self, Locked<'a>)> {
-        if arg.len > 0 {
-            while !locked.buffers.at(arg.buffer.slot).holds().admit(&arg)? {
-                locked = locked.wait(None, None, WaitMode::Eager)?;
-            }
-            locked.dirty_conflicting(&arg);
-            locked.buffers.at(arg.buffer.slot).holds().insert(&arg, kind);
+        while locked.is_held(&arg)? {
+            locked = locked.wait(None, None, WaitMode::Eager)?;
         }
-        let since = (locked.tracer.is_some() && kind == HoldKind::Transfer).then(trace_clock);
-        Ok((Self { allocation, arg, kind, since }, locked))
+        Ok((Self::admitted(allocation, &mut locked, arg, kind), locked))
+    }
+
+    /// As [`Self::insert`], once no other hold is in the way.
+    #[inline]
+    pub(super) fn admitted(
+        allocation: &'a Allocation,
+        scheduler: &mut Scheduler,
+        arg: Arg,
+        kind: HoldKind,
+    ) -> Self {
+        if arg.len > 0 {
+            scheduler.dirty_conflicting(&arg);
+            scheduler.buffers.at(arg.buffer.slot).holds().insert(&arg, kind);
+        }
+        let since = (scheduler.tracer.is_some() && kind == HoldKind::Transfer).then(trace_clock);
+        Self { allocation, arg, kind, since }
     }
 
     /// The first byte.

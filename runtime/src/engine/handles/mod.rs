@@ -9,8 +9,11 @@ mod pool;
 mod queries;
 mod reader;
 mod receipt;
+mod room;
 mod submit;
 mod task_pool;
+mod transfer;
+mod until;
 mod workers;
 
 pub(crate) use allocation::Allocation;
@@ -20,4 +23,6 @@ pub(crate) use pool::INJECTED_POOL;
 pub(crate) use pool::Pool;
 pub(crate) use reader::Reader;
 pub(crate) use receipt::Receipt;
+pub(crate) use room::Slots;
 pub(crate) use task_pool::{PoolHandle, PoolReceipt};
+pub(crate) use transfer::Route;

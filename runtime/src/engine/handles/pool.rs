@@ -62,6 +62,31 @@ impl Core {
         }
     }
 
+    /// As [`Self::allocate`], for a future. That holds up no thread, so it never gives up on a task.
+    pub(crate) async fn allocate_async<T, Attempt: Future<Output = Result<T>>>(
+        self: &Arc<Self>,
+        pool: Pool,
+        attempt: impl Fn() -> Attempt,
+    ) -> Result<T> {
+        let mut quick_retries = 0;
+        loop {
+            let before = self.count_frees(pool)?;
+            let error = match attempt().await {
+                Err(error) if error.code() == Code::OutOfMemory && !is_injected(&error) => error,
+                outcome => return outcome,
+            };
+            let holder = self.lock()?.next_to_free(pool, &error);
+            self.until_freed().await?;
+            if self.count_frees(pool)? != before && quick_retries < MAX_QUICK_RETRIES {
+                quick_retries += 1;
+            } else {
+                self.until_retired(holder.ok_or(error)?).await?;
+                self.until_freed().await?;
+                quick_retries = 0;
+            }
+        }
+    }
+
     /// Frees what can be freed now. The result changes whenever memory may have become available.
     fn count_frees(&self, pool: Pool) -> Result<u64> {
         let mut locked = self.lock()?;

@@ -1,13 +1,15 @@
-//! Calls that take the lock once and wait for no task: kernels, signals, events and accounts.
+//! Calls that wait for no task: kernels, signals, events and accounts.
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 
 use chipfork_protocol::{BufferEntry, BufferId, KernelSource, Result};
+use crossbeam::channel::TryRecvError;
 
 use super::pool::Pool;
 use crate::engine::core::Core;
 use crate::engine::memory::allocate_block;
-use crate::engine::state::{SignalLease, Subscription};
+use crate::engine::state::{Awaited, Event, SignalLease, Subscription};
 use crate::supervisor::Connection;
 
 impl Core {
@@ -52,6 +54,30 @@ impl Core {
         })?;
         self.plane.signal(*lease).inspect(|signal| signal.set(0));
         Ok(lease)
+    }
+
+    /// Until a leased signal is `value` or more. Returns what it is then.
+    pub(crate) async fn until_signal(&self, index: u32, value: u64) -> Result<u64> {
+        self.until(|scheduler| match self.plane.signal(index).map_or(0, |signal| signal.get()) {
+            seen if seen >= value => Ok(Break(seen)),
+            _ => scheduler.check_open().map(|()| Continue(Awaited::Signal(index, value))),
+        })
+        .await
+    }
+
+    /// The application has set a signal that a future waits for.
+    pub(crate) fn on_signal_set(&self) {
+        self.relock().wake_futures_of_signals();
+    }
+
+    /// A subscriber's next event, unless none will ever come.
+    pub(crate) async fn next_event(&self, subscription: &Subscription) -> Option<Event> {
+        // Events are sent under the lock, and each comes with a change.
+        let look = || match subscription.receiver.try_recv() {
+            Err(TryRecvError::Empty) => Continue(Awaited::Change),
+            received => Break(received.ok()),
+        };
+        self.until(|_| Ok(look())).await.ok()?
     }
 
     /// Events from now on.

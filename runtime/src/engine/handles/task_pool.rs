@@ -1,5 +1,6 @@
 //! The handles to a pool and to its tasks, and waiting for those.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Instant;
@@ -9,7 +10,7 @@ use chipfork_protocol::{Arg, Endpoint, Error, Lane, Result, Scope};
 use crate::engine::core::{Core, Locked, WaitMode};
 use crate::engine::reply::Reply;
 use crate::engine::scheduler::Scheduler;
-use crate::engine::state::{Member, Place, PoolJob, TaskPool};
+use crate::engine::state::{Awaited, Member, Place, PoolJob, TaskPool};
 use crate::engine::time::{has_passed, timed_out};
 
 /// Keeps a pool, which otherwise goes with its last task.
@@ -99,6 +100,47 @@ impl Locked<'_> {
             }
         }
         Ok(self)
+    }
+}
+
+impl Scheduler {
+    /// For each pool, its last task so far.
+    pub(super) fn pool_marks(&mut self) -> Vec<u64> {
+        self.pools.all().map(|index| self.pools.get(index).map_or(0, |it| it.submitted())).collect()
+    }
+
+    /// For a future: whether the pools' tasks up to `marks` have ended; with an `arg`, only those
+    /// that conflict with it.
+    pub(super) fn look_at_pools(
+        &mut self,
+        marks: &[u64],
+        arg: Option<&Arg>,
+    ) -> ControlFlow<(), Awaited> {
+        let look = |scheduler: &mut Self, pool: &mut TaskPool, last: u64| {
+            let next = |pool: &TaskPool| match arg {
+                Some(arg) => {
+                    pool.find(last, |job| job.args.iter().any(|it| it.conflicts_with(arg)))
+                }
+                None => oldest(pool, last),
+            };
+            next(pool)?;
+            scheduler.advance_pool(pool);
+            let id = next(pool)?;
+            Some(match pool.entry(id).place {
+                Place::Sent(task) if !scheduler.streams.is_retired(task) => Awaited::Task(task),
+                ref place => {
+                    scheduler.watch_place(place);
+                    Awaited::PoolTask(id)
+                }
+            })
+        };
+        let may_conflict =
+            arg.is_none_or(|it| self.buffers.at(it.buffer.slot).is_referenced_elsewhere());
+        let mut pools = marks.iter().enumerate().filter(|_| may_conflict);
+        let awaited = pools.find_map(|(index, last)| {
+            self.with_pool(index, |scheduler, pool| look(scheduler, pool, *last)).flatten()
+        });
+        awaited.map_or(Break(()), Continue)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Calls about one worker: waiting for it, its bindings, and requests on its service stream.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,11 +9,22 @@ use chipfork_protocol::{
 };
 use serde::de::DeserializeOwned;
 
+use super::receipt::Receipt;
 use crate::engine::core::{Core, WaitMode};
 use crate::engine::job::Job;
 use crate::engine::reply::Reply;
+use crate::engine::scheduler::Scheduler;
+use crate::engine::state::Awaited;
 use crate::engine::time::{has_passed, timed_out};
 use crate::interrupt;
+
+impl Scheduler {
+    /// Sends a worker what it has yet to hear, as far as its service stream has room.
+    pub(super) fn look_at_requests(&mut self, worker: usize) -> ControlFlow<(), Awaited> {
+        self.send_service_requests_to(worker)
+            .map_or(Break(()), |task| Continue(Awaited::Task(task)))
+    }
+}
 
 impl Core {
     /// Waits until a worker, or its replacement, takes tasks.
@@ -25,9 +37,8 @@ impl Core {
         loop {
             locked.check_open()?;
             locked.check_alive(worker)?;
-            let row = self.plane.worker(worker);
-            if row.status == WorkerStatus::Ready && locked.restarts.of(worker).is_none() {
-                return Ok(row);
+            if locked.takes_tasks(worker) {
+                return Ok(self.plane.worker(worker));
             }
             if has_passed(deadline) {
                 return Err(timed_out(format_args!(
@@ -37,6 +48,16 @@ impl Core {
             }
             locked = locked.wait(None, deadline, WaitMode::Eager)?;
         }
+    }
+
+    /// As [`Self::await_ready`], for a future.
+    pub(crate) async fn until_ready(&self, worker: usize) -> Result<()> {
+        self.until(|scheduler| {
+            scheduler.check_open()?;
+            scheduler.check_alive(worker)?;
+            Ok(if scheduler.takes_tasks(worker) { Break(()) } else { Continue(Awaited::Change) })
+        })
+        .await
     }
 
     /// Has `workers` killed together and replaced, and waits until their tasks have ended.
@@ -96,6 +117,23 @@ impl Core {
         // The application must learn of all memory that the worker makes.
         interrupt::suspended(|| receipt.take(&mut reply))?;
         codec::decode(&reply.bytes())
+    }
+
+    /// Submits `request` as [`Self::serve`] does. It is served even if the receipt is dropped.
+    pub(crate) async fn request(
+        self: &Arc<Self>,
+        worker: usize,
+        request: &Service,
+    ) -> Result<Receipt> {
+        let (stream, payload) =
+            (self.plane.layout.stream(worker, Lane::Service), &codec::encode(request)?);
+        self.submit_own(|scheduler| {
+            scheduler.reclaim();
+            scheduler.retire(self.plane.layout.stream(worker, Lane::MAIN));
+            let job = Job { stream, op: Op::Service, payload, ..Job::default() };
+            Ok(scheduler.look_at_requests(worker).map_break(|()| job))
+        })
+        .await
     }
 
     /// Binds `arg` as `name`, in place of whatever was.

@@ -106,6 +106,9 @@ impl Monitor {
         });
         locked.release_for_futures();
         locked.expire(Instant::now());
+        if !locked.waiters.is_empty() {
+            locked.wake_futures_of_signals();
+        }
         let due = locked.restart_failed_groups(Instant::now());
         let due = earlier(due, locked.advance_pools());
         let due = earlier(due, locked.timers.schedule_monitor());

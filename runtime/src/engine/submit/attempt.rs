@@ -148,7 +148,11 @@ impl Scheduler {
 
     /// What must leave before `stream` can take another task.
     #[inline(always)]
-    pub(super) fn find_room(&mut self, stream: usize, for_group: bool) -> Option<Obstacle> {
+    pub(in crate::engine) fn find_room(
+        &mut self,
+        stream: usize,
+        for_group: bool,
+    ) -> Option<Obstacle> {
         let slots = self.plane.layout.ring_slots as u64;
         if self.streams.backlog(stream) == slots
             || self.streams.last(stream).number().is_multiple_of(RETIRE_EVERY)
