@@ -78,6 +78,8 @@ impl Driver {
             (Cuda, 99) | (Hip, 90) => 1,
             // Virtual memory management, and its descriptors.
             (Cuda, 102 | 103) | (Hip, 89) => self.settings.has_vmm.into(),
+            // Memory pools, which this fake lacks.
+            (Cuda, 115) => 0,
             _ => return Err(broke("the attribute must be one that this fake knows")),
         })
     }
@@ -91,15 +93,31 @@ impl Driver {
 
     pub fn context_retain(&mut self, context: Out<u64>, device: i32) -> Outcome {
         let ordinal = self.ordinal(device)?;
-        self.retained.insert(ordinal);
+        *self.retained.entry(ordinal).or_default() += 1;
         let handle = FIRST_CONTEXT + ordinal as u64;
         self.streams.entry(handle).or_insert_with(|| Stream::new(ordinal));
         context.put(handle)
     }
 
+    /// The last release would destroy all that a worker has on the device, so none may make it.
+    pub fn context_release(&mut self, device: i32) -> Outcome {
+        let ordinal = self.ordinal(device)?;
+        let count = self.retained.get_mut(&ordinal).filter(|count| **count > 1);
+        *count.ok_or(broke("the backend's own reference to the context must stay"))? -= 1;
+        Ok(())
+    }
+
+    pub fn context_get(&self, context: Out<u64>) -> Outcome {
+        context.put(CURRENT.get().map_or(0, |ordinal| FIRST_CONTEXT + ordinal as u64))
+    }
+
+    pub fn context_device(&self, device: Out<i32>) -> Outcome {
+        device.put(self.current()? as i32)
+    }
+
     pub fn context_set(&self, context: u64) -> Outcome {
         let ordinal = (context != 0).then(|| context.wrapping_sub(FIRST_CONTEXT) as usize);
-        if ordinal.is_some_and(|ordinal| !self.retained.contains(&ordinal)) {
+        if ordinal.is_some_and(|ordinal| !self.retained.contains_key(&ordinal)) {
             return Err(Failure::Broke(status::INVALID_CONTEXT, "a context must be retained"));
         }
         CURRENT.set(ordinal);

@@ -1,7 +1,7 @@
 //! A process's driver, and the checks that stand before every call.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -39,7 +39,8 @@ pub struct Driver {
     pub settings: Settings,
     /// What every call fails with from now on.
     pub sticky: Option<Status>,
-    pub retained: BTreeSet<usize>,
+    /// How often each device's primary context is retained, by ordinal.
+    pub retained: BTreeMap<usize, usize>,
     pub allocations: BTreeMap<u64, Allocation>,
     pub registrations: BTreeMap<u64, Registration>,
     pub reservations: BTreeMap<u64, Reservation>,
@@ -69,7 +70,7 @@ impl Driver {
         Self {
             sticky: settings.visible.is_empty().then_some(status::NO_DEVICE),
             settings,
-            retained: BTreeSet::new(),
+            retained: BTreeMap::new(),
             allocations: BTreeMap::new(),
             registrations: BTreeMap::new(),
             reservations: BTreeMap::new(),
@@ -105,7 +106,7 @@ impl Driver {
     /// The calling thread's device.
     pub fn current(&self) -> Outcome<usize> {
         // HIP falls back to device 0 in silence, which is wrong in a process that chose another.
-        let may_default = self.retained.is_empty() || self.retained.contains(&0);
+        let may_default = self.retained.is_empty() || self.retained.contains_key(&0);
         CURRENT.get().or((self.settings.is_hip() && may_default).then_some(0)).ok_or(
             Failure::Broke(status::INVALID_CONTEXT, "the calling thread needs a current context"),
         )

@@ -46,6 +46,9 @@ exports! {
     _ hipGetDevicePropertiesR0600 Init device_properties(properties: Out<[u8; 1472]>, device: i32);
     cuDevicePrimaryCtxRetain hipDevicePrimaryCtxRetain Init
         context_retain(context: Out<u64>, device: i32);
+    cuDevicePrimaryCtxRelease_v2 _ Init context_release(device: i32);
+    cuCtxGetCurrent _ Init context_get(context: Out<u64>);
+    cuCtxGetDevice _ Context context_device(device: Out<i32>);
     cuCtxSetCurrent hipCtxSetCurrent Init context_set(context: u64);
     cuCtxSynchronize hipDeviceSynchronize Context context_wait();
 

@@ -3,6 +3,7 @@
 mod calls;
 mod communicator;
 mod conformance;
+mod cudarc_example;
 mod devices;
 mod events;
 mod faults;
