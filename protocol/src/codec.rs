@@ -1,10 +1,11 @@
 //! The encoding of control messages, parameters and results. The only file that knows bincode.
 
 use bincode::config::{self, Config};
-use bincode::error::DecodeError;
+use bincode::error::{DecodeError, EncodeError};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use crate::strict::Strict;
 use crate::{Error, Result};
 
 /// The largest encoding of a task's parameters, or of its result.
@@ -18,9 +19,8 @@ fn with_limit<const LIMIT: usize>() -> impl Config {
 /// Appends `value` to `bytes`.
 #[inline]
 pub fn encode_into<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) -> Result<()> {
-    bincode::serde::encode_into_std_write(value, bytes, config::legacy()).map_err(|cause| {
-        Error::invalid(format!("cannot encode a `{}`: {cause}", std::any::type_name::<T>()))
-    })?;
+    bincode::serde::encode_into_std_write(Strict::<_, false>(value), bytes, config::legacy())
+        .map_err(|cause| unencodable(std::any::type_name::<T>(), cause))?;
     check_size(bytes.len())
 }
 
@@ -60,6 +60,15 @@ pub fn decode_next<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T> {
     Ok(value)
 }
 
+/// As [`decode_next`] for a `String`, without a copy.
+#[inline]
+pub fn decode_next_str<'a>(bytes: &mut &'a [u8]) -> Result<&'a str> {
+    let (text, used) = bincode::borrow_decode_from_slice(bytes, config::legacy())
+        .map_err(|cause| Error::invalid(format!("cannot decode a `&str`: {cause}")))?;
+    *bytes = &bytes[used..];
+    Ok(text)
+}
+
 /// Decodes a value that takes up all of `bytes`.
 #[inline]
 pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T> {
@@ -72,10 +81,23 @@ pub fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> Result<T> {
 }
 
 #[cold]
+fn unencodable(name: &str, cause: EncodeError) -> Error {
+    let cause = match cause {
+        EncodeError::Serde(bincode::serde::EncodeError::SequenceMustHaveLength) => {
+            "it has a flattened field, or a sequence of unknown length; wrap the value in `chipfork::Json`".into()
+        }
+        EncodeError::OtherString(text) => text,
+        other => other.to_string(),
+    };
+    Error::invalid(format!("cannot encode a `{name}`: {cause}"))
+}
+
+#[cold]
 fn undecodable<T>(cause: &dyn std::fmt::Display) -> Error {
     Error::invalid(format!(
-        "cannot decode a `{}`: {cause}; the encoding is not self-describing, so untagged and \
-         internally tagged enums, flattened fields and skipped fields cannot cross it",
+        "cannot decode a `{}`: {cause}; the usual encoding is not self-describing, so wrap the value \
+         in `chipfork::Json` if it holds a `serde_json::Value`, an enum with `untagged` or `tag`, or a \
+         skipped field",
         std::any::type_name::<T>()
     ))
 }

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use chipfork_shm::BASE_ALIGNMENT;
 use half::{bf16, f16};
 
-use crate::{Error, Result};
+use crate::{Code, Error, Result};
 
 /// A number type, or any other `Pod` type by its size and alignment.
 ///
@@ -118,6 +118,40 @@ impl ElementType {
         } else {
             start & mask == 0 && len.is_multiple_of(self.size())
         }
+    }
+
+    /// Refuses a kernel's view of `bytes` bytes of these elements as `T`, unless that is their own
+    /// type, or an array of it that leaves none over.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn check_taken_as<T: Pod>(self, bytes: u64) -> Result<()> {
+        match Self::of::<T>() {
+            Ok(wanted) if wanted == self => Ok(()),
+            _ => self.check_rows::<T>(bytes),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn check_rows<T: Pod>(self, bytes: u64) -> Result<()> {
+        // Only its name tells an array from a struct. Soundness rests on the size and alignment alone.
+        let (name, size) = (std::any::type_name::<T>(), size_of::<T>() as u64);
+        let is_array = name.strip_prefix('[').is_some_and(|inner| {
+            let innermost = inner.split(';').next().and_then(|it| it.rsplit(['[', ':']).next());
+            self.number_name().is_none_or(|number| innermost == Some(number))
+        });
+        let fits = align_of::<T>() as u64 == self.alignment() && size.is_multiple_of(self.size());
+        if !(is_array && fits && size > 0) {
+            let wanted =
+                if name.starts_with('[') { name.into() } else { Self::of::<T>()?.to_string() };
+            let message = format!("the kernel takes {wanted}, but {self} was submitted");
+            return Err(Error::new(Code::TypeMismatch, message));
+        }
+        if !bytes.is_multiple_of(size) {
+            let message = format!("{} elements are not whole rows of {name}", bytes / self.size());
+            return Err(Error::new(Code::Misaligned, message));
+        }
+        Ok(())
     }
 
     #[doc(hidden)]

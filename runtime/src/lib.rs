@@ -64,7 +64,7 @@ pub use chipfork_worker::stacks::set_dump as set_stack_dump;
 pub use engine::Event;
 pub use half::{bf16, f16};
 pub use interrupt::set_interrupt_check;
-pub use kernel::{DeviceMut, DeviceRef, DynamicKernel, Kernel, Later, Out, Value, param};
+pub use kernel::{DeviceMut, DeviceRef, DynamicKernel, Json, Kernel, Later, Out, Value, param};
 pub use lifecycle::{Builder, Chip, Events, Runtime, State, Worker};
 pub use memory::{Buffer, PersistentInfo, ReadView, Usage, Window, WindowHandle, WriteView};
 pub use supervisor::{initialised_driver, run_supervisor, supervise};

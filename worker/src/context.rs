@@ -3,6 +3,7 @@
 
 use std::any::Any;
 use std::cell::{Cell, OnceCell, RefCell};
+use std::marker::PhantomPinned;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -10,8 +11,7 @@ use bytemuck::Pod;
 use chipfork_backends::{Device, Memory, Queue, Region, Span};
 use chipfork_protocol::rules::at_argument;
 use chipfork_protocol::{
-    Access, Arg, BufferId, Code, ElementType, Error, KillPoint, Lane, Offer, Result, TaskId,
-    binding_key,
+    Access, Arg, BufferId, Code, Error, KillPoint, Lane, Offer, Result, TaskId, binding_key,
 };
 
 pub use crate::answer::Answer;
@@ -42,6 +42,8 @@ pub struct Context<'a> {
     offers: RefCell<Vec<Offer>>,
     channel: OnceCell<Arc<Channel>>,
     state: Cell<Option<&'a mut dyn Any>>,
+    /// Tells a kernel's `&Context` from its `&S`, whose state must be `Unpin`.
+    _not_state: PhantomPinned,
 }
 
 impl<'a> Context<'a> {
@@ -59,6 +61,7 @@ impl<'a> Context<'a> {
             offers: RefCell::default(),
             channel: OnceCell::new(),
             state: Cell::new(task.command.state.map(|_| state)),
+            _not_state: PhantomPinned,
         }
     }
 
@@ -190,7 +193,7 @@ impl<'a> Context<'a> {
         self.task.args.len()
     }
 
-    /// Buffer argument `position`, for reading.
+    /// Buffer argument `position`, for reading. `T` is its element type, or `[E; N]` for rows of `E`.
     ///
     /// # Errors
     /// `TYPE_MISMATCH` if it was submitted as another type, `ACCESS_DENIED` if as write-only, and
@@ -379,10 +382,7 @@ impl<'a> Context<'a> {
 
     #[inline(always)]
     fn borrow<T: Pod>(arg: &Checked, borrow: Borrow) -> Result<*mut [T]> {
-        let wanted = ElementType::of::<T>()?;
-        if arg.element() != wanted {
-            return Err(mismatch(wanted, arg.element()));
-        }
+        arg.element().check_taken_as::<T>(arg.readable().len)?;
         if !matches!(
             (arg.borrow.get(), borrow),
             (Borrow::None, _) | (Borrow::Shared, Borrow::Shared)
@@ -394,14 +394,6 @@ impl<'a> Context<'a> {
         arg.borrow.set(borrow);
         Ok(std::ptr::slice_from_raw_parts_mut(start.cast(), span.len as usize / size_of::<T>()))
     }
-}
-
-#[cold]
-fn mismatch(wanted: ElementType, submitted: ElementType) -> Error {
-    Error::new(
-        Code::TypeMismatch,
-        format!("the kernel takes {wanted}, but {submitted} was submitted"),
-    )
 }
 
 #[cold]

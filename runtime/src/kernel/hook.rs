@@ -11,8 +11,8 @@ use chipfork_worker::image::Recipe;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::failure::into_error;
 use super::stateless::{check_stateless, recreate};
-use super::value;
 use crate::{Result, WorkerInfo};
 
 /// An init hook in two forms: a recipe for an Exec start, and a closure for a Fork start.
@@ -43,7 +43,7 @@ fn configure<C: DeserializeOwned, S: 'static, E: Display + 'static>(
     config: Vec<u8>,
 ) -> InitFn {
     Box::new(move |worker| {
-        let state = hook(worker, codec::decode(&config)?).map_err(value::into_error)?;
+        let state = hook(worker, codec::decode(&config)?).map_err(into_error)?;
         Ok(Box::new(state) as Box<dyn Any>)
     })
 }

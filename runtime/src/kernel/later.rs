@@ -5,8 +5,9 @@ use std::marker::PhantomData;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::failure::into_error;
 use super::sealed::Sealed;
-use super::value::{Outcome, into_error};
+use super::value::Outcome;
 use crate::{Answer, Result};
 
 /// What a kernel returns if its task's value, a `T`, comes later.
@@ -36,6 +37,7 @@ impl<T> Later<T> {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Serialize + DeserializeOwned, E: std::fmt::Display + 'static> Outcome
     for Result<Later<T>, E>
 {

@@ -1,8 +1,10 @@
 //! Making kernels and init hooks of ordinary functions, which workers find again in the program's image.
 #![allow(unsafe_code)]
 
+mod failure;
 mod handle;
 mod hook;
+mod json;
 mod later;
 mod packet;
 pub mod param;
@@ -16,6 +18,7 @@ use chipfork_worker::image;
 
 pub use handle::{DynamicKernel, Kernel};
 pub(crate) use hook::Hook;
+pub use json::Json;
 pub use later::Later;
 pub(crate) use packet::{Packet, StateClaim};
 pub use param::kinds::{DeviceMut, DeviceRef, Out};
@@ -31,7 +34,8 @@ impl Runtime {
     /// Makes a kernel of a function, or of a closure that captures nothing, for every worker.
     ///
     /// Its signature says what it reads and writes: see [`param`]. If it returns an error or panics,
-    /// its task fails with `KERNEL_FAILED`, and the worker lives.
+    /// its task fails with `KERNEL_FAILED`, and the worker lives. A chipfork [`Error`](crate::Error) keeps
+    /// its own code, also inside an `anyhow::Error`, a `Box<dyn Error>` or an `io::Error`.
     ///
     /// # Errors
     /// `NOT_SUPPORTED` for a closure that captures, or a function pointer; `LIMIT_EXCEEDED` if the

@@ -1,6 +1,5 @@
 //! The values that kernels take and return.
 
-use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::fmt::Display;
 
@@ -8,11 +7,13 @@ use chipfork_protocol::codec;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::failure::into_error;
 use super::sealed::Sealed;
 use crate::{Code, Error, Result};
 
 /// A serde type that a kernel can take or return. For one of your own, write
 /// `impl chipfork::Value for Report {}`. Inside a tuple, `Box`, `Vec` or `Result`, any serde type will do.
+/// A type that needs a self-describing encoding, such as an untagged enum, goes in a [`Json`](crate::Json).
 ///
 /// serde's traits alone would not tell a value from a `&[u8]` buffer, or from a `Result`.
 pub trait Value: Serialize + DeserializeOwned {}
@@ -39,7 +40,11 @@ values! {
 /// A kernel's return type: a [`Value`], or a `Result` whose error can be displayed. That may hold a [`Later`](crate::Later).
 #[diagnostic::on_unimplemented(
     message = "a kernel cannot return `{Self}`",
-    note = "return it inside a `Result`, or write `impl chipfork::Value for {Self} {{}}`"
+    label = "it returns `{Self}`",
+    note = "a kernel returns a `chipfork::Value`: for your own serde type, write `impl chipfork::Value for MyType {{}}`; for another crate's, return `chipfork::Json<TheirType>`",
+    note = "or it returns a `Result` of any serde type, whose error implements `Display`",
+    note = "it cannot return a reference or a buffer: return a `String` or `Vec`, or write to an `Out<T>` parameter",
+    note = "it cannot be `async`: block on the future inside it, or answer later with `Context::answer_later`"
 )]
 pub trait Outcome {
     /// What its task gives.
@@ -52,6 +57,7 @@ pub trait Outcome {
     fn encode(self, reply: &mut Vec<u8>) -> Result<()>;
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Value> Outcome for T {
     type Value = T;
     const SEALED: Sealed = Sealed;
@@ -62,6 +68,7 @@ impl<T: Value> Outcome for T {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Serialize + DeserializeOwned, E: Display + 'static> Outcome for Result<T, E> {
     type Value = T;
     const SEALED: Sealed = Sealed;
@@ -70,11 +77,4 @@ impl<T: Serialize + DeserializeOwned, E: Display + 'static> Outcome for Result<T
     fn encode(self, reply: &mut Vec<u8>) -> Result<()> {
         codec::encode_into(&self.map_err(into_error)?, reply)
     }
-}
-
-/// chipfork's own errors keep their code. The alternate form shows an `anyhow` error's causes.
-#[cold]
-pub(super) fn into_error<E: Display + 'static>(error: E) -> Error {
-    let own = (&error as &dyn Any).downcast_ref::<Error>().cloned();
-    own.unwrap_or_else(|| Error::new(Code::KernelFailed, format!("{error:#}")))
 }

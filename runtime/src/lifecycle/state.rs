@@ -7,7 +7,7 @@ use crate::engine::Core;
 use crate::kernel::StateClaim;
 use crate::{Access, Arg, Buffer, Pod, Result};
 
-/// What one incarnation's init hook returned. Pass it for a kernel's `&mut S` parameter.
+/// What one incarnation's init hook returned. Pass it for a kernel's `&S` or `&mut S` parameter.
 ///
 /// After that worker's death it gives `STALE_HANDLE`, and its bindings are gone.
 pub struct State<S> {

@@ -1,7 +1,7 @@
 //! Transfers for async code. Each is one copy, so dropping its future never leaves half of one.
 #![allow(unsafe_code)]
 
-use super::host::fork_shm_async;
+use super::host::staging_shm_async;
 use crate::engine::Route;
 use crate::{Access, Arg, Buffer, Pod, Result, Task};
 
@@ -50,7 +50,7 @@ impl<T: Pod> Buffer<T> {
                 return self.mark_valid();
             }
         };
-        let staging = fork_shm_async(&self.allocation.core, self.len).await?;
+        let staging = staging_shm_async(&self.allocation.core, self.len).await?;
         staging.upload(source)?;
         self.copy_on(stream, Access::Write, staging.arg(Access::Read)).await
     }
@@ -64,7 +64,7 @@ impl<T: Pod> Buffer<T> {
                 return Ok(());
             }
         };
-        let staging = fork_shm_async::<T>(&self.allocation.core, self.len).await?;
+        let staging = staging_shm_async::<T>(&self.allocation.core, self.len).await?;
         self.copy_on(stream, Access::Read, staging.arg(Access::Write)).await?;
         staging.read_for_transfer().map(|all| take(&all))
     }

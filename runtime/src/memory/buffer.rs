@@ -20,6 +20,7 @@ pub struct Buffer<T> {
     /// In bytes.
     offset: u64,
     pub(super) len: usize,
+    /// What tasks are told that it holds. For rows, that is the type of their entries.
     element: ElementType,
     elements: PhantomData<fn() -> T>,
 }
@@ -138,7 +139,7 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// The same bytes as elements of `U`. Any buffer can be seen as `u8`, and one that was
-    /// allocated as `u8` as anything.
+    /// allocated as `u8` as anything. See also [`Self::rows`].
     ///
     /// # Errors
     /// `TYPE_MISMATCH` otherwise; `MISALIGNED` unless the bytes are whole, aligned elements.
@@ -162,13 +163,40 @@ impl<T: Pod> Buffer<T> {
             );
             return Err(self.with_buffer_facts(Error::new(Code::Misaligned, message)));
         }
-        Ok(Buffer {
-            allocation: self.allocation.clone(),
-            offset: self.offset,
-            len: bytes / size_of::<U>(),
-            element,
-            elements: PhantomData,
-        })
+        Ok(self.retyped(bytes / size_of::<U>(), element))
+    }
+
+    /// The same elements as rows of `N`, for a kernel that takes `&[[T; N]]`, or to read, write and
+    /// slice them by rows. Reductions need the flat buffer.
+    ///
+    /// ```
+    /// # fn main() -> chipfork::Result<()> {
+    /// # let rt = chipfork::Runtime::builder().hosts(1).start()?;
+    /// let grid = rt.fork_shm_from(&[1, 2, 3, 4, 5, 6])?;
+    /// let flip = rt.kernel(|rows: &mut [[i32; 3]]| rows.reverse())?;
+    /// rt.host(0)?.submit(&flip, (grid.rows()?,))?;
+    /// assert_eq!(grid.rows::<3>()?.read()?[0], [4, 5, 6]);
+    /// # rt.close() }
+    /// ```
+    ///
+    /// # Errors
+    /// `MISALIGNED` unless its length is a multiple of `N`; `INVALID_ARGUMENT` if `N` is 0.
+    pub fn rows<const N: usize>(&self) -> Result<Buffer<[T; N]>> {
+        if N == 0 {
+            return Err(self.with_buffer_facts(Error::invalid("a row needs at least one element")));
+        }
+        if !self.len.is_multiple_of(N) {
+            let message =
+                format!("the {} elements of {self:?} are not whole rows of {N}", self.len);
+            return Err(self.with_buffer_facts(Error::new(Code::Misaligned, message)));
+        }
+        Ok(self.retyped(self.len / N, self.element))
+    }
+
+    /// The same bytes as `len` of `U`, which they must be.
+    pub(super) fn retyped<U>(&self, len: usize, element: ElementType) -> Buffer<U> {
+        let (allocation, offset) = (self.allocation.clone(), self.offset);
+        Buffer { allocation, offset, len, element, elements: PhantomData }
     }
 
     /// Declares the contents good as they are, after a task that writes them has failed. Tasks

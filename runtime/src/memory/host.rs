@@ -11,20 +11,27 @@ use chipfork_shm::heap::Parcel;
 use chipfork_shm::{BASE_ALIGNMENT, Block, Mapping, named};
 use rustix::io::Errno;
 
-use super::buffer::entry_for;
+use super::buffer::{bytes_of, entry_for};
 use crate::engine::{Allocation, Carrier, Core, Memory, Pool, allocate_block};
-use crate::{Backing, Buffer, Code, Error, Pod, Result, Runtime, procfs};
+use crate::{Backing, Buffer, Code, ElementType, Error, Pod, Result, Runtime, procfs};
 
+/// It is allocated as bytes, since `T` can be a row that is too long for an element.
 /// It waits for dropped buffers' memory until `deadline`.
-pub(super) fn fork_shm<T: Pod>(
+pub(super) fn staging_shm<T: Pod>(
     core: &Arc<Core>,
     len: usize,
     deadline: Option<Instant>,
 ) -> Result<Buffer<T>> {
-    in_arena(core, len, deadline, None)
+    let bytes = in_arena::<u8>(core, bytes_of::<T>(len)? as usize, deadline, None)?;
+    Ok(bytes.retyped(len, ElementType::U8))
 }
 
-pub(super) async fn fork_shm_async<T: Pod>(core: &Arc<Core>, len: usize) -> Result<Buffer<T>> {
+pub(super) async fn staging_shm_async<T: Pod>(core: &Arc<Core>, len: usize) -> Result<Buffer<T>> {
+    let bytes = fork_shm_async::<u8>(core, bytes_of::<T>(len)? as usize).await?;
+    Ok(bytes.retyped(len, ElementType::U8))
+}
+
+async fn fork_shm_async<T: Pod>(core: &Arc<Core>, len: usize) -> Result<Buffer<T>> {
     let entry = entry_for::<T>(Backing::ForkShm, len)?;
     let attempt = || std::future::ready(allocate_block(&core.arena, entry.len));
     in_block(core, entry, core.allocate_async(Pool::Arena, attempt).await?, len, None)
@@ -70,7 +77,7 @@ impl Runtime {
     /// # Errors
     /// `OUT_OF_MEMORY` if the arena has no room.
     pub fn fork_shm<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        fork_shm(&self.core, len, None)
+        in_arena(&self.core, len, None, None)
     }
 
     /// As [`Self::fork_shm`], for async code. Either waits only if the arena is full of dropped

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use chipfork_protocol::{Lane, WorkerId};
 
-use super::host::fork_shm;
+use super::host::staging_shm;
 use crate::engine::{Core, Hold, HoldKind};
 use crate::errors::foreign;
 use crate::{Access, Buffer, Code, Error, Pod, Result, Runtime, Stream, Task};
@@ -101,8 +101,10 @@ impl<T: Pod> Buffer<T> {
         mut begin: impl FnMut(Range<usize>, &Self) -> Result<[Task<()>; N]>,
         mut end: impl FnMut(Range<usize>, &Self) -> Result<()>,
     ) -> Result<()> {
-        let staging =
-            staging::<T>(&self.allocation.core, self.len.min(STAGING_BYTES / size_of::<T>()))?;
+        let staging = staging::<T>(
+            &self.allocation.core,
+            self.len.min((STAGING_BYTES / size_of::<T>()).max(1)),
+        )?;
         let parts = if (2..self.len).contains(&staging.len) { 2 } else { 1 };
         let step = (staging.len / parts).max(1);
         let (mut begun, mut result) = (VecDeque::new(), Ok(()));
@@ -129,13 +131,13 @@ impl<T: Pod> Buffer<T> {
 
 /// A buffer of `len` elements, or of fewer if the arena is nearly full.
 fn staging<T: Pod>(core: &Arc<Core>, len: usize) -> Result<Buffer<T>> {
-    fork_shm(core, len, Some(Instant::now())).or_else(|error| {
+    staging_shm(core, len, Some(Instant::now())).or_else(|error| {
         match error.facts().available.map(|bytes| bytes as usize / size_of::<T>()) {
             Some(fewer @ 1..) if error.code() == Code::OutOfMemory && fewer < len => {
-                fork_shm(core, fewer, None)
+                staging_shm(core, fewer, None)
             }
-            _ if error.code() == Code::OutOfMemory => fork_shm(core, len.min(1), None)
-                .and_then(|one| fork_shm(core, len, Some(Instant::now())).or(Ok(one))),
+            _ if error.code() == Code::OutOfMemory => staging_shm(core, len.min(1), None)
+                .and_then(|one| staging_shm(core, len, Some(Instant::now())).or(Ok(one))),
             _ => Err(error),
         }
     })

@@ -117,7 +117,8 @@ impl Group {
         root: usize,
     ) -> Result<GroupTask<()>> {
         self.common_len("buffers", buffers)?;
-        let mut own = args_of(buffers, Access::Write, None);
+        let mut own =
+            args_of(buffers, Access::Write, bytes_if_mixed(buffers.iter().map(AsRef::as_ref)));
         let source = own.get_mut(root).ok_or_else(|| {
             Error::invalid(format!("there is no rank {root} in a group of {}", buffers.len()))
         })?;
@@ -181,6 +182,11 @@ impl Group {
         sources: &[impl AsRef<Buffer<T>>],
         destinations: &[impl AsRef<Buffer<T>>],
     ) -> Result<GroupTask<()>> {
+        let seen_as = seen_as.or_else(|| {
+            bytes_if_mixed(
+                sources.iter().map(AsRef::as_ref).chain(destinations.iter().map(AsRef::as_ref)),
+            )
+        });
         let args = &args_of(sources, Access::Read, seen_as);
         let destinations = args_of(destinations, Access::Write, seen_as);
         if !self.can_all_read(args) {
@@ -235,6 +241,13 @@ fn args_of<T: Pod>(
         arg
     };
     buffers.iter().map(|buffer| seen(buffer.as_ref().arg(access))).collect()
+}
+
+/// Ranks must agree on the element type, which differs between rows and a buffer that was made of arrays.
+fn bytes_if_mixed<'a, T: Pod>(buffers: impl Iterator<Item = &'a Buffer<T>>) -> Option<ElementType> {
+    let mut elements = buffers.map(|buffer| buffer.arg(Access::Read).element);
+    let first = elements.next()?;
+    elements.any(|element| element != first).then_some(ElementType::U8)
 }
 
 fn check_len(what: &str, len: usize, needed: usize) -> Result<()> {

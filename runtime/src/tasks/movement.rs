@@ -80,8 +80,10 @@ impl Stream {
     /// Sets every element of `destination` to `value`.
     ///
     /// # Errors
-    /// Those of [any submit](crate::Stream#errors).
+    /// `NOT_SUPPORTED` for [rows](Buffer::rows) of more than 4,095 bytes. Else those of [any
+    /// submit](crate::Stream#errors).
     pub fn fill<T: Pod>(&self, destination: &Buffer<T>, value: T) -> Result<Task<()>> {
+        crate::ElementType::of::<T>()?;
         self.push(Job {
             payload: bytemuck::bytes_of(&value),
             ..self.job(Op::Fill, &[destination.arg(Access::Write)])

@@ -12,13 +12,19 @@ const LIMIT: Duration = Duration::from_secs(120);
 /// Ends the whole test program, naming the test, unless the result is dropped in time.
 #[must_use]
 pub fn start() -> Sender<()> {
+    start_with(LIMIT)
+}
+
+/// [`start`], for a test that needs another `limit`.
+#[must_use]
+pub fn start_with(limit: Duration) -> Sender<()> {
     let test = std::thread::current();
     let (guard, dropped) = channel();
     std::thread::spawn(move || {
-        if dropped.recv_timeout(LIMIT) == Err(RecvTimeoutError::Timeout) {
+        if dropped.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
             // Not `eprintln!`, whose output the test runner would capture and lose.
             let name = test.name().unwrap_or("a test");
-            let line = format!("{name} did not end within {LIMIT:?}\n");
+            let line = format!("{name} did not end within {limit:?}\n");
             let _ = std::io::stderr().write_all(line.as_bytes());
             std::process::exit(1);
         }

@@ -111,9 +111,12 @@ pub(super) fn fill(task: &Running<'_>, queue: &mut dyn Queue) -> Result<()> {
     let ([to], pattern) = (task.args, task.command.payload) else {
         return Err(Error::malformed("fill"));
     };
-    let (destination, size) = (to.writable()?, to.element().size());
-    if pattern.len() as u64 != size {
-        return Err(Error::malformed("fill: its pattern is not one element"));
+    let (destination, size) = (to.writable()?, pattern.len() as u64);
+    if size == 0
+        || !size.is_multiple_of(to.element().size())
+        || !destination.len.is_multiple_of(size)
+    {
+        return Err(Error::malformed("fill: its pattern is not one element or row"));
     }
     let step = STEP_BYTES.next_multiple_of(size);
     for offset in (0..destination.len).step_by(step as usize) {

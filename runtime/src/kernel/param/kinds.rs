@@ -1,6 +1,5 @@
 //! The kinds of parameter: how the application supplies each, and how a worker takes it.
 
-use std::borrow::Borrow;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
@@ -12,7 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::backend::Span;
 use crate::kernel::Packet;
 use crate::kernel::sealed::Sealed;
-use crate::{Access, Buffer, Code, Context, ElementType, Error, Input, Pod, Result, State, Value};
+use crate::{Access, Buffer, Code, Context, Error, Input, Pod, Result, Value};
 
 /// A kernel's parameter for a slice that it writes in full. The old contents are never read, so the
 /// task runs even if an earlier writer failed.
@@ -36,7 +35,7 @@ impl<T> DerefMut for Out<'_, T> {
 /// The next buffer argument and the remaining parameter bytes, while a kernel's arguments are decoded.
 #[derive(Debug)]
 pub struct Cursor<'a, 'task> {
-    context: &'a Context<'task>,
+    pub(super) context: &'a Context<'task>,
     buffers: usize,
     parameters: &'a [u8],
 }
@@ -51,6 +50,15 @@ impl<'a, 'task> Cursor<'a, 'task> {
     fn next_buffer(&mut self) -> usize {
         self.buffers += 1;
         self.buffers - 1
+    }
+
+    pub(super) fn buffers_left(&self) -> usize {
+        self.context.arg_count() - self.buffers
+    }
+
+    #[inline]
+    pub(super) fn next_value<V: DeserializeOwned>(&mut self) -> Result<V> {
+        codec::decode_next(&mut self.parameters)
     }
 
     /// Refuses a dynamic submission that brought more than the kernel takes.
@@ -72,11 +80,14 @@ pub trait Kind: 'static {
     fn take<'a>(cursor: &mut Cursor<'a, '_>) -> Result<Self::Item<'a>>;
 }
 
+/// A kind that takes one buffer, and so can be optional or in a list.
+pub trait BufferKind: Kind {
+    type Element: Pod;
+    const ACCESS: Access;
+}
+
 /// A kernel's parameter type, of the kind `K`.
-#[diagnostic::on_unimplemented(
-    message = "a kernel cannot take `{Self}`",
-    note = "for a serde type of your own, write `impl chipfork::Value for {Self} {{}}`"
-)]
+#[diagnostic::on_unimplemented(message = "a kernel cannot take `{Self}`")]
 pub trait Parameter<K: Kind> {
     #[doc(hidden)]
     const SEALED: Sealed;
@@ -84,7 +95,12 @@ pub trait Parameter<K: Kind> {
 
 /// What can be passed for a parameter of the kind `K`.
 #[diagnostic::on_unimplemented(
-    message = "`{Self}` cannot be passed for a kernel's `{K}` parameter"
+    message = "`{Self}` cannot be passed for a kernel's `{K}` parameter",
+    label = "this is `{Self}`",
+    note = "arguments come in the order of the kernel's parameters",
+    note = "`Val<V>` takes a `V` or `&V`, and `Str` takes a `&str` or `String`",
+    note = "`Read<T>`, `ReadWrite<T>` and `Write<T>` take a `&Buffer<T>`: make one of a slice with `rt.fork_shm_from`, and one of rows with `buffer.rows()`",
+    note = "`Optional` takes `Some(&buffer)` or `None`, and `List` takes a slice, array or `Vec` of buffers"
 )]
 pub trait Argument<K> {
     #[doc(hidden)]
@@ -111,6 +127,12 @@ macro_rules! buffer_kind {
             const SEALED: Sealed = Sealed;
         }
 
+        impl<T: Pod> BufferKind for $Kind<T> {
+            type Element = T;
+            const ACCESS: Access = Access::$access;
+        }
+
+        #[diagnostic::do_not_recommend]
         impl<T: Pod, B: AsRef<Buffer<T>>> Argument<$Kind<T>> for B {
             #[inline(always)]
             fn supply(&self, packet: &mut Packet) -> Result<()> {
@@ -182,12 +204,9 @@ device_kind! {
 
 /// The span of an argument. Fails if a dynamic submission gave it another type or less access.
 fn span_of<T: Pod>(context: &Context<'_>, position: usize, access: Access) -> Result<Span> {
-    let (arg, element) = (context.arg(position)?, ElementType::of::<T>()?);
-    let error = if arg.element != element {
-        Error::new(
-            Code::TypeMismatch,
-            format!("the kernel takes {element}, but {} was submitted", arg.element),
-        )
+    let arg = context.arg(position)?;
+    let error = if let Err(error) = arg.element.check_taken_as::<T>(arg.len) {
+        error
     } else if arg.access != access && arg.access != Access::ReadWrite {
         Error::new(
             Code::AccessDenied,
@@ -208,7 +227,7 @@ impl<V: Serialize + DeserializeOwned + 'static> Kind for Val<V> {
 
     #[inline]
     fn take(cursor: &mut Cursor<'_, '_>) -> Result<V> {
-        codec::decode_next(&mut cursor.parameters)
+        cursor.next_value()
     }
 }
 
@@ -218,6 +237,7 @@ impl<V: Value + 'static> Parameter<Val<V>> for V {
 
 macro_rules! value_arguments {
     ($([$($V:ident)?] $Given:ty => $Taken:ty,)*) => {$(
+        #[diagnostic::do_not_recommend]
         impl<$($V: Serialize)?> Argument<Val<$Taken>> for $Given {
             #[inline]
             fn supply(&self, packet: &mut Packet) -> Result<()> {
@@ -234,6 +254,7 @@ value_arguments! {
     [] &str => String,
 }
 
+#[diagnostic::do_not_recommend]
 impl<V> Argument<Val<V>> for Input<V> {
     fn supply(&self, packet: &mut Packet) -> Result<()> {
         packet.inputs.push((self.id, packet.payload.len()));
@@ -241,27 +262,34 @@ impl<V> Argument<Val<V>> for Input<V> {
     }
 }
 
-/// The kind of `&mut S`, where `S` is what the worker's init hook returns.
+/// The kind of `&str`.
 #[derive(Debug)]
-pub struct StateOf<S>(PhantomData<fn() -> S>);
+pub struct Str(());
 
-impl<S: 'static> Kind for StateOf<S> {
-    type Item<'a> = &'a mut S;
+impl Kind for Str {
+    type Item<'a> = &'a str;
 
     #[inline]
-    fn take<'a>(cursor: &mut Cursor<'a, '_>) -> Result<&'a mut S> {
-        cursor.context.state()
+    fn take<'a>(cursor: &mut Cursor<'a, '_>) -> Result<&'a str> {
+        codec::decode_next_str(&mut cursor.parameters)
     }
 }
 
-impl<S: 'static> Parameter<StateOf<S>> for &mut S {
+impl Parameter<Str> for &str {
     const SEALED: Sealed = Sealed;
 }
 
-impl<S, H: Borrow<State<S>>> Argument<StateOf<S>> for H {
+#[diagnostic::do_not_recommend]
+impl<S: AsRef<str>> Argument<Str> for S {
     #[inline]
     fn supply(&self, packet: &mut Packet) -> Result<()> {
-        packet.state = Some(self.borrow().claim());
-        Ok(())
+        packet.add_value(self.as_ref())
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl Argument<Str> for Input<String> {
+    fn supply(&self, packet: &mut Packet) -> Result<()> {
+        Argument::<Val<String>>::supply(self, packet)
     }
 }

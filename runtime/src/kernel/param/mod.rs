@@ -7,11 +7,23 @@
 //! | `&mut [T]` | [`ReadWrite<T>`] | the same | reads and writes it |
 //! | [`Out<T>`](crate::Out) | [`Write<T>`] | the same | writes all of it, which makes it valid again |
 //! | [`DeviceRef<T>`](crate::DeviceRef), [`DeviceMut<T>`](crate::DeviceMut) | [`DeviceRead<T>`], [`DeviceReadWrite<T>`] | the same | reads, or reads and writes it, through its address on the chip |
-//! | `&mut S` | [`StateOf<S>`] | a [`State<S>`](crate::State) | uses the worker's state and its bound buffers |
-//! | a [`Value`](crate::Value) `V` | [`Val<V>`] | a `V`, or a graph's [`Input<V>`](crate::Input) | gets a copy |
+//! | `Option<X>`, where `X` is one of the above | [`Optional<K>`] | `Some(&buffer)`, `None`, or a `&Option<Buffer<T>>` | uses it as an `X`, if it is there |
+//! | `Vec<X>`, likewise | [`List<K>`] | a slice, array or `Vec` of buffers | uses each as an `X` |
+//! | `&mut S`, `&S` | [`StateOf<S>`], [`StateRef<S>`] | a [`State<S>`](crate::State) | uses the worker's state and its bound buffers |
+//! | a [`Value`](crate::Value) `V`, such as a [`Json<T>`](crate::Json) | [`Val<V>`] | a `V`, or a graph's [`Input<V>`](crate::Input) | gets a copy |
+//! | `&str` | [`Str`] | a `&str` or `String`, or an `Input<String>` | gets a copy |
 //!
 //! Arguments can be given by reference too. A kernel has up to 12 parameters, after an optional
-//! [`&Context`](crate::Context).
+//! [`&Context`](crate::Context). `T` can be `[E; N]`, for a buffer's [rows](crate::Buffer::rows).
+//!
+//! - Each buffer of a list is checked as any other argument, so a written one may overlap no other.
+//!   A list costs the worker one allocation.
+//! - In a [dynamic submission](crate::Kernel::dynamic), a list's length is a `u64` at its place among
+//!   the parameter bytes, and an optional buffer's presence is a byte of 0 or 1.
+//! - `Option<&[u8]>` and `Vec<&[u8]>` look like serde values too. The compiler tells from a buffer
+//!   that you submit in the same function; without one, name the `Kernel`'s type.
+//! - Inside an `Option` or `Vec`, text is a `String`.
+//! - `&S` needs `S: Unpin`, as nearly every type is. Take any other state as `&mut S`.
 //!
 //! A kernel borrows its buffers for one call. This compiles:
 //!
@@ -33,41 +45,27 @@
 //! rt.kernel(|x: &'static [u8]| x.len());
 //! ```
 
+mod function;
 pub(super) mod kinds;
+mod lists;
+mod state;
 
 pub use super::value::Outcome;
+pub use function::Function;
 pub use kinds::{
-    Argument, DeviceRead, DeviceReadWrite, Parameter, Read, ReadWrite, StateOf, Val, Write,
+    Argument, DeviceRead, DeviceReadWrite, Parameter, Read, ReadWrite, Str, Val, Write,
 };
+pub use lists::{List, Optional};
+pub use state::{StateOf, StateRef};
 
 use super::Packet;
-use super::sealed::Sealed;
-use crate::{Context, Result};
-use kinds::{Cursor, Kind};
-
-/// A function that can be a kernel. `M` is inferred.
-#[diagnostic::on_unimplemented(
-    message = "this function cannot be a kernel",
-    note = "parameters must be `&[T]`, `&mut [T]` or `Out<T>` with `T: Pod`, `&mut State`, or a `chipfork::Value`, after an optional `&Context`",
-    note = "it must return a `chipfork::Value`, or a `Result` of a serde value"
-)]
-pub trait Function<M>: Send + Sync + 'static {
-    /// The kinds of its parameters, as a tuple.
-    type Params;
-    /// What its tasks give.
-    type Output;
-
-    #[doc(hidden)]
-    const SEALED: Sealed;
-
-    #[doc(hidden)]
-    fn call(&self, context: &Context<'_>, reply: &mut Vec<u8>) -> Result<()>;
-}
+use crate::Result;
 
 /// A tuple of arguments for a kernel with the parameters `P`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not match the kernel's parameters `{P}`",
-    note = "pass a tuple with one argument for each parameter: `()`, `(a,)`, `(a, b)`"
+    label = "this needs one argument for each of `{P}`",
+    note = "pass a tuple with one argument for each parameter but `&Context`: `()`, `(a,)`, `(a, b)`"
 )]
 pub trait Arguments<P> {
     #[doc(hidden)]
@@ -83,35 +81,6 @@ macro_rules! arity {
                 let ($($value,)*) = self;
                 $($value.supply(packet)?;)*
                 Ok(())
-            }
-        }
-
-        arity!(@function (), [] [] $($A $K $value)*);
-        arity!(@function Context<'static>, [&Context<'_>] [context] $($A $K $value)*);
-    };
-    // The first bound infers the kinds from the parameters; the second makes them borrow for one call only.
-    (@function $flavour:ty, [$($Context:ty)?] [$($context:ident)?] $($A:ident $K:ident $value:ident)*) => {
-        impl<F, R: Outcome, $($K: Kind, $A: Parameter<$K>),*> Function<($flavour, R, $($K, $A,)*)> for F
-        where
-            F: Fn($($Context,)? $($A),*) -> R + for<'a> Fn($($Context,)? $($K::Item<'a>),*) -> R,
-            F: Send + Sync + 'static,
-        {
-            type Params = ($($K,)*);
-            type Output = R::Value;
-            const SEALED: Sealed = Sealed;
-
-            #[inline]
-            #[allow(unused_mut, clippy::too_many_arguments)]
-            fn call(&self, task: &Context<'_>, reply: &mut Vec<u8>) -> Result<()> {
-                fn invoke<R, $($A),*>(function: impl Fn($($Context,)? $($A),*) -> R, $($context: $Context,)? $($value: $A),*) -> R {
-                    function($($context,)? $($value),*)
-                }
-                let mut cursor = Cursor::new(task);
-                $(let $value = $K::take(&mut cursor)?;)*
-                cursor.finish()?;
-                $(let $context = task;)?
-                let outcome = invoke::<R, $($K::Item<'_>),*>(self, $($context,)? $($value),*);
-                outcome.encode(reply)
             }
         }
     };
