@@ -342,3 +342,32 @@ fn one_tokio_thread_serves_more_requests_than_a_ring_holds() {
         rig.sync_async().await.unwrap();
     });
 }
+
+#[test]
+fn many_threads_share_rings_and_a_buffer_without_a_lost_wake_up_or_a_torn_copy() {
+    let rig = Arc::new(rig_with(0, 2, |it| it.ring_slots(SLOTS)));
+    let (group, nothing) = (rig.group(0..2).unwrap(), rig.kernel(|| ()).unwrap());
+    let buffers = buffers(&rig, 64);
+    let client = |number: u32| {
+        let (rig, group, buffer) =
+            (rig.clone(), group.clone(), buffers[number as usize % 4].clone());
+        async move {
+            for round in 0..20 {
+                let value = 100 * number + round;
+                match (number / 4 + round) % 4 {
+                    0 => drop(rig.chip(0)?.ready().await?.fill(&buffer, value)?),
+                    1 => buffer.upload_async(&[value; 64]).await?,
+                    2 => drop(group.ready().await?.submit(&nothing, [(), ()])?),
+                    _ => rig.sync_async().await?,
+                }
+                let elements = buffer.to_vec_async().await?;
+                assert_eq!(elements, [elements[0]; 64]);
+            }
+            Result::<()>::Ok(())
+        }
+    };
+    let tokio = tokio::runtime::Builder::new_multi_thread().worker_threads(3).build().unwrap();
+    for client in (0..32).map(|number| tokio.spawn(client(number))).collect::<Vec<_>>() {
+        tokio.block_on(client).unwrap().unwrap();
+    }
+}
