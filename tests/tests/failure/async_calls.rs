@@ -280,8 +280,9 @@ fn no_future_outlives_its_worker_its_supervisor_or_the_close() {
         });
         let (chip, signal) = (&rig.chips()[0], rig.signal().unwrap());
         let (host, device) = (rig.fork_shm(2).unwrap(), chip.device_malloc(2).unwrap());
+        // So that the end of the ring's tasks makes no room.
+        let _permits: Vec<_> = (0..SLOTS).map(|_| block_on(chip.ready()).unwrap()).collect();
         let _gates = [&host, &device].map(|buffer| gated_fill(&rig, buffer, 1));
-        let _permits: Vec<_> = (2..SLOTS).map(|_| block_on(chip.ready()).unwrap()).collect();
         let mut futures: Vec<Pending<'_>> = vec![
             // First, while nobody has seen the failure.
             Box::pin(rig.sync_async()),
