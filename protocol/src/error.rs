@@ -196,6 +196,13 @@ impl Error {
                 Code::OutOfMemory,
                 format!("cannot {action}: {cause}; see `ulimit -v` and `vm.max_map_count`"),
             ),
+            // From starting a thread or a process. A thread's stack counts as address space.
+            Some(Errno::AGAIN) => Self::new(
+                Code::Io,
+                format!(
+                    "cannot {action}: {cause}; see `ulimit -v`, `ulimit -u` and the cgroup's pids.max"
+                ),
+            ),
             None if cause.kind() == io::ErrorKind::FileTooLarge => {
                 Self::new(Code::LimitExceeded, format!("cannot {action}: {cause}"))
                     .with(|facts| facts.subject = Some("file size".into()))

@@ -35,10 +35,12 @@ pub(crate) fn can_run(pid: u32) -> bool {
         && !is_exiting(pid)
 }
 
-/// How much address space this process uses, as `ulimit -v` counts it.
-pub(crate) fn mapped_bytes() -> u64 {
+/// How many more bytes of address space `ulimit -v` lets this process use, if it is set.
+pub(crate) fn free_addresses() -> Option<u64> {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::As).current?;
     let stat = std::fs::read("/proc/self/stat").unwrap_or_default();
-    stat_field(&stat, 23).and_then(|text| text.parse().ok()).unwrap_or(0)
+    let mapped = stat_field(&stat, 23).and_then(|text| text.parse().ok()).unwrap_or(0);
+    Some(limit.saturating_sub(mapped))
 }
 
 /// One line of a process's `maps`.

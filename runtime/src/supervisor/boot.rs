@@ -92,6 +92,8 @@ fn prepare(
     let setup = read_all(setup).map_err(failed("read the setup"))?;
     let (setup, leaked_fds): (Setup, Vec<LeakedFd>) = codec::decode(&setup)?;
     leaked_fds.into_iter().for_each(LeakedFd::close);
+    #[cfg(target_env = "gnu")]
+    super::malloc::limit_arenas();
 
     let (their_liveness_pipe, liveness_pipe) =
         pipe_with(PipeFlags::CLOEXEC).map_err(failed("make a pipe"))?;

@@ -13,6 +13,8 @@ mod entry;
 mod exit;
 mod launch;
 mod leaked_fds;
+#[cfg(target_env = "gnu")]
+mod malloc;
 pub(crate) mod output;
 mod parent_death;
 pub(crate) mod poll;

@@ -67,6 +67,7 @@ scenarios! { STARTS =>
     signals_that_cannot_be_ignored_are_refused,
     workers_are_killed_for_memory_before_the_application,
     only_the_default_arena_shrinks_to_fit_the_address_space,
+    threads_leave_the_address_space_to_buffers,
     host_buffers_beyond_a_cgroup_v2_limit_warn_once,
     a_cgroup_v1_warns_before_pages_are_reserved,
 

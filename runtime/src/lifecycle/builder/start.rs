@@ -130,7 +130,7 @@ impl Builder {
             plane.set(Header::Spin, self.spin.as_nanos().try_into().unwrap_or(u64::MAX));
         }
         engine::publish_level(&plane, LevelFilter::current());
-        let arena_bytes = arena_size(self.arena_bytes)?;
+        let arena_bytes = arena_size(self.arena_bytes, self.layout.chips)?;
         // It is a very long, sparse file. Under `ulimit -f`, values travel in their tasks instead.
         let heap = (self.has_heap && file_size_limit() == u64::MAX).then(Heap::create).transpose();
         let heap = heap.map_err(|cause| Error::system("make the heap", cause))?;

@@ -19,6 +19,7 @@ crate::scenario::scenarios![
     signals_that_cannot_be_ignored_are_refused,
     workers_are_killed_for_memory_before_the_application,
     only_the_default_arena_shrinks_to_fit_the_address_space,
+    threads_leave_the_address_space_to_buffers,
     host_buffers_beyond_a_cgroup_v2_limit_warn_once,
     a_cgroup_v1_warns_before_pages_are_reserved,
 ];
@@ -119,6 +120,13 @@ fn only_the_default_arena_shrinks_to_fit_the_address_space(start: Start) {
     assert_says(&failure(runtime.fork_shm::<u8>(1024 * MIB), Code::OutOfMemory), &["arena_bytes"]);
     assert!(in_worker!(runtime, || Vec::<u8>::new().try_reserve(256 * MIB).is_ok()));
     exercise(&runtime);
+}
+
+fn threads_leave_the_address_space_to_buffers(start: Start) {
+    setrlimit(Resource::As, Rlimit { current: Some(1 << 30), maximum: Some(1 << 30) }).unwrap();
+    // If glibc gave each stream's thread its 64 MiB, not even the threads would fit.
+    let runtime = start.try_with(builder(1, 1).streams_per_chip(16)).unwrap();
+    let _buffer = runtime.chip(0).unwrap().device_malloc::<u8>(200 * MIB).unwrap();
 }
 
 static WARNINGS: Mutex<Vec<String>> = Mutex::new(Vec::new());
