@@ -1,33 +1,36 @@
-//! Reading parts of tensors from a safetensors file.
+//! Reading parts of tensors from a model's safetensors files.
 
-use std::ffi::OsStr;
+use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use chipfork::{bf16, f16};
-use safetensors::tensor::{Dtype, Metadata};
+use chipfork_examples::matrix::{StoredTensor, Tensors, list_tensors};
+use safetensors::tensor::Dtype;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 
-/// Room for about 100,000 tensors.
-const MAX_HEADER_BYTES: u64 = 16 << 20;
 /// The rows read at once: one cache line of each row of a transposed part.
 const BAND_ROWS: usize = 16;
 
-/// The file's header. The application reads no more than this.
+/// The files' headers. The application reads no more than these.
 pub struct Checkpoint {
-    pub path: PathBuf,
-    metadata: Metadata,
-    data_start: u64,
+    path: PathBuf,
+    tensors: Tensors,
+    /// Each file once, sorted.
+    pub files: Vec<OsString>,
 }
 
-/// Where a matrix lies in the file. A vector is a matrix of one row.
+/// Where a matrix lies. A vector is a matrix of one row.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Tensor {
+    /// An index into the checkpoint's files.
+    file: usize,
     offset: u64,
     columns: usize,
     dtype: Dtype,
@@ -43,51 +46,37 @@ pub struct Part {
 }
 
 impl Checkpoint {
+    /// `path` is a safetensors file, or a folder with one or with shards.
     pub fn open(path: &Path) -> Result<Self> {
-        Self::parse(path).map_err(|error| format!("{}: {error}", path.display()).into())
-    }
-
-    fn parse(path: &Path) -> Result<Self> {
-        let mut file = File::open(path)?;
-        let (size, mut prefix) = (file.metadata()?.len(), [0; 8]);
-        file.read_exact(&mut prefix).map_err(|_| "it is truncated, or no safetensors file")?;
-        let header_bytes = u64::from_le_bytes(prefix);
-        if prefix == *b"version " {
-            return Err("it is a Git LFS pointer; run `git lfs pull`".into());
-        } else if header_bytes > MAX_HEADER_BYTES.min(size.saturating_sub(8)) {
-            return Err("it is truncated, or no safetensors file".into());
-        }
-        let mut header = vec![0; header_bytes as usize];
-        file.read_exact(&mut header)?;
-        // Deserializing checks every tensor's offsets against its shape.
-        let metadata: Metadata = serde_json::from_slice(&header)
-            .map_err(|error| format!("its safetensors header is invalid: {error}"))?;
-        let data_start = 8 + header_bytes;
-        let expected = data_start.saturating_add(metadata.data_len() as u64);
-        if size != expected {
-            let state = if size < expected { "truncated" } else { "too long" };
-            return Err(format!("it is {state}: it has {size} bytes, not {expected}").into());
-        }
-        Ok(Self { path: path.into(), metadata, data_start })
+        let tensors = list_tensors(path)?;
+        let files: BTreeSet<_> =
+            tensors.values().map(|stored| stored.path.clone().into()).collect();
+        Ok(Self { path: path.into(), tensors, files: files.into_iter().collect() })
     }
 
     /// `GPT2LMHeadModel` saves its names with a prefix, and `GPT2Model` without.
-    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let prefixed = self.metadata.info(&format!("transformer.{name}"));
-        let problem = match prefixed.or_else(|| self.metadata.info(name)) {
-            None => "is missing".to_owned(),
-            Some(info) if info.shape != shape => {
-                format!("has the shape {:?}, but config.json implies {shape:?}", info.shape)
-            }
-            Some(info) if !matches!(info.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16) => {
-                format!("is {}, but only F32, F16 and BF16 work", info.dtype)
-            }
-            Some(info) => {
-                let offset = self.data_start + info.data_offsets.0 as u64;
-                return Ok(Tensor { offset, columns: shape[shape.len() - 1], dtype: info.dtype });
-            }
+    pub fn find(&self, name: &str) -> Option<&StoredTensor> {
+        self.tensors.get(&format!("transformer.{name}")).or_else(|| self.tensors.get(name))
+    }
+
+    pub fn tensor(&self, name: &str, expected: &[usize]) -> Result<Tensor> {
+        let Some(StoredTensor { path, offset, dtype, shape }) = self.find(name) else {
+            return Err(format!("{}: tensor {name} is missing", self.path.display()).into());
         };
-        Err(format!("{}: tensor {name} {problem}", self.path.display()).into())
+        let problem = if shape != expected {
+            format!("has the shape {shape:?}, but config.json implies {expected:?}")
+        } else if !matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16) {
+            format!("is {dtype}, but only F32, F16 and BF16 work")
+        } else {
+            let file = self.files.partition_point(|file| file.as_os_str() < path.as_os_str());
+            return Ok(Tensor {
+                file,
+                offset: *offset,
+                columns: shape[shape.len() - 1],
+                dtype: *dtype,
+            });
+        };
+        Err(format!("{}: tensor {name} {problem}", path.display()).into())
     }
 }
 
@@ -111,7 +100,7 @@ impl Part {
     }
 
     fn read(&self, file: &File, values: &mut [f32], bytes_read: &mut u64) -> io::Result<()> {
-        let Tensor { offset, columns: stride, dtype } = self.tensor;
+        let Tensor { offset, columns: stride, dtype, .. } = self.tensor;
         let (height, width, size) = (self.rows.len(), self.columns.len(), dtype.bitsize() / 8);
         let (mut bytes, mut band) = (Vec::new(), vec![0.0; BAND_ROWS * width]);
         for top in (0..height).step_by(BAND_ROWS) {
@@ -126,9 +115,13 @@ impl Part {
             }
             if self.transposed {
                 widen(dtype, &bytes, &mut band);
-                for (column, line) in values.chunks_exact_mut(height).enumerate() {
-                    for (row, value) in line[top..top + rows].iter_mut().enumerate() {
-                        *value = band[row * width + column];
+                for column in 0..width {
+                    let line = &mut values[column * height + top..][..rows];
+                    // A debug build would call a function for each step of a `for`.
+                    let mut row = 0;
+                    while row < rows {
+                        line[row] = band[row * width + column];
+                        row += 1;
                     }
                 }
             } else {
@@ -148,21 +141,28 @@ fn widen(dtype: Dtype, bytes: &[u8], values: &mut [f32]) {
     match dtype {
         Dtype::F16 => each(bytes, values, |bytes| f16::from_le_bytes(bytes).to_f32()),
         Dtype::BF16 => each(bytes, values, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+        _ if cfg!(target_endian = "little") => {
+            bytemuck::cast_slice_mut(values)[..bytes.len()].copy_from_slice(bytes);
+        }
         _ => each(bytes, values, f32::from_le_bytes),
     }
 }
 
 /// Fills `weights` with `parts`, one after the other.
 pub fn read(
-    path: &OsStr,
+    files: &[OsString],
     parts: &[Part],
     mut weights: &mut [f32],
     bytes_read: &mut u64,
-) -> io::Result<()> {
-    let file = File::open(path)?;
-    for part in parts {
-        part.read(&file, &mut weights[..part.len()], bytes_read)?;
-        weights = &mut weights[part.len()..];
+) -> Result<()> {
+    for parts in parts.chunk_by(|a, b| a.tensor.file == b.tensor.file) {
+        let path = &files[parts[0].tensor.file];
+        let failed = |error| format!("cannot read {}: {error}", path.display());
+        let file = File::open(path).map_err(failed)?;
+        for part in parts {
+            part.read(&file, &mut weights[..part.len()], bytes_read).map_err(failed)?;
+            weights = &mut weights[part.len()..];
+        }
     }
     Ok(())
 }

@@ -1,14 +1,8 @@
-//! A model's `config.json`.
-
-use std::path::Path;
+//! A model's sizes, and what they allow.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use crate::error::Result;
-
-/// No product of two sizes can then overflow.
-const MAX_SIZE: usize = 1 << 24;
 
 /// The names and defaults are those of transformers' `GPT2Config`.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -38,45 +32,6 @@ impl Default for Config {
 }
 
 impl Config {
-    pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(path).map_err(|error| format!("{}: {error}", path.display()).into())
-    }
-
-    fn parse(path: &Path) -> Result<Self> {
-        let text = std::fs::read_to_string(path)?;
-        let settings: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-        // Any other value would need other arithmetic.
-        for (key, supported) in [
-            ("model_type", vec![json!("gpt2")]),
-            ("activation_function", vec![json!("gelu_new"), json!("gelu_pytorch_tanh")]),
-            ("scale_attn_weights", vec![json!(true)]),
-            ("scale_attn_by_inverse_layer_idx", vec![json!(false)]),
-            ("tie_word_embeddings", vec![json!(true)]),
-        ] {
-            if let Some(value) = settings.get(key).filter(|value| !supported.contains(value)) {
-                return Err(format!("{key} is {value}, but only {} works", supported[0]).into());
-            }
-        }
-        let config: Self = serde_json::from_value(settings)?;
-        for (key, size) in [
-            ("n_embd", config.n_embd),
-            ("n_head", config.n_head),
-            ("n_inner", config.neurons()),
-            ("n_layer", config.n_layer),
-            ("n_positions", config.n_positions),
-            ("vocab_size", config.vocab_size),
-        ] {
-            if !(1..=MAX_SIZE).contains(&size) {
-                return Err(format!("{key} is {size}, but must be 1 to {MAX_SIZE}").into());
-            }
-        }
-        let Self { n_embd, n_head, .. } = config;
-        if !n_embd.is_multiple_of(n_head) {
-            return Err(format!("n_embd, {n_embd}, is no multiple of n_head, {n_head}").into());
-        }
-        Ok(config)
-    }
-
     pub fn head_width(&self) -> usize {
         self.n_embd / self.n_head
     }

@@ -11,7 +11,7 @@ use crate::error::Result;
 
 pub const CONFIG: &str = "config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
-pub const WEIGHTS: &str = "model.safetensors";
+const WEIGHTS: &str = "model.safetensors";
 
 /// The path of one of `model`'s files. It is downloaded unless it is in a folder or the cache.
 pub fn find(model: &Path, file: &str) -> Result<PathBuf> {
@@ -19,7 +19,7 @@ pub fn find(model: &Path, file: &str) -> Result<PathBuf> {
     if model.is_dir() {
         let path = model.join(file);
         if !path.is_file() {
-            let needed = format!("{CONFIG}, {TOKENIZER} and {WEIGHTS}");
+            let needed = format!("{CONFIG}, {TOKENIZER}, and {WEIGHTS} or its shards");
             return Err(format!("{shown} has no file {file}; a model needs {needed}").into());
         }
         return Ok(path);
@@ -33,6 +33,11 @@ pub fn find(model: &Path, file: &str) -> Result<PathBuf> {
     download(name, file).map_err(|error| {
         format!("{name} is no folder, and its {file} cannot be downloaded: {error}").into()
     })
+}
+
+/// The folder, whose weights may be in shards, or else the downloaded file.
+pub fn find_weights(model: &Path) -> Result<PathBuf> {
+    if model.is_dir() { Ok(model.into()) } else { find(model, WEIGHTS) }
 }
 
 fn is_repository(name: &str) -> bool {

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod config;
+mod config_file;
 mod error;
 mod forward;
 mod hub;
@@ -12,6 +13,7 @@ mod recovery;
 mod shard;
 mod text;
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
@@ -25,7 +27,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde::Serialize;
 
 use checkpoint::Checkpoint;
-use config::Config;
+use config_file::ConfigFile;
 use error::Result;
 use model::{Model, Text};
 use shard::Shard;
@@ -34,7 +36,7 @@ use shard::Shard;
 #[derive(Parser)]
 #[command(name = "gpt2", version, allow_negative_numbers = true)]
 struct Options {
-    /// A name on Hugging Face, or a folder with config.json, tokenizer.json and model.safetensors
+    /// A name on Hugging Face, or a folder with config.json, tokenizer.json, and model.safetensors or its shards
     #[arg(long, value_name = "NAME_OR_FOLDER", default_value = "distilbert/distilgpt2")]
     model: PathBuf,
     /// The text to continue
@@ -123,12 +125,17 @@ fn kill_if_due(rt: &Runtime, options: &Options, made: usize) -> Result<()> {
     Ok(())
 }
 
-fn generate(rt: &Runtime, shards: &[Shard], weights: PathBuf, options: &Options) -> Result<Report> {
+fn generate(
+    rt: &Runtime,
+    shards: &[Shard],
+    files: Vec<OsString>,
+    options: &Options,
+) -> Result<Report> {
     let tokens = text::encode(rt, &options.prompt)?;
     shards[0].config.check_prompt(&tokens, options.tokens)?;
     let (capacity, wants_logits) = (tokens.len() + options.tokens, options.logits.is_some());
     let text = Text { tokens, cached: 0, capacity, wants_logits };
-    let (mut model, weight_bytes_read) = Model::load(rt, shards, &weights.into(), text)?;
+    let (mut model, weight_bytes_read) = Model::load(rt, shards, files, text)?;
 
     let logits_failed = |error| format!("cannot write the file of --logits: {error}");
     let mut file = options.logits.as_ref().map(File::create).transpose().map_err(logits_failed)?;
@@ -163,10 +170,12 @@ fn generate(rt: &Runtime, shards: &[Shard], weights: PathBuf, options: &Options)
 
 fn run(options: &Options) -> Result<()> {
     options.check()?;
-    let config = Config::read(&hub::find(&options.model, hub::CONFIG)?)?;
+    let config_file = ConfigFile::read(&hub::find(&options.model, hub::CONFIG)?)?;
+    let config = config_file.config;
     config.check_chips(options.chips)?;
     let tokenizer = hub::find(&options.model, hub::TOKENIZER)?.into_os_string();
-    let checkpoint = Checkpoint::open(&hub::find(&options.model, hub::WEIGHTS)?)?;
+    let checkpoint = Checkpoint::open(&hub::find_weights(&options.model)?)?;
+    config_file.check_against(&checkpoint)?;
     let plan = |rank| Shard::plan(config, &checkpoint, rank, options.chips);
     let shards = (0..options.chips).map(plan).collect::<Result<Vec<_>>>()?;
 
@@ -178,7 +187,7 @@ fn run(options: &Options) -> Result<()> {
         builder.init_hosts(text::load_tokenizer, tokenizer.clone())
     })?;
     let (report, restarts) =
-        (generate(&rt, &shards, checkpoint.path, options), recovery::close(&rt));
+        (generate(&rt, &shards, checkpoint.files, options), recovery::close(&rt));
     let mut report = report?;
     report.restarts = false_starts + restarts?;
 

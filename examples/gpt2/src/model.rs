@@ -32,14 +32,13 @@ pub struct Text {
 impl chipfork::Value for Text {}
 
 /// Reads this rank's weights unless it has them. Returns the bytes read, by killed workers too.
-fn load(context: &Context<'_>, shard: Shard, path: OsString) -> Result<u64> {
+fn load(context: &Context<'_>, shard: Shard, files: Vec<OsString>) -> Result<u64> {
     let weights = context.persistent("weights", shard.len.next_multiple_of(HUGE_PAGE))?;
     let bytes_read = context.persistent("bytes read", 1)?;
     let (mut values, mut bytes_read) = (weights.write()?, bytes_read.write()?);
     if !weights.is_filled() {
         advise_huge(&mut values);
-        checkpoint::read(&path, &shard.parts, &mut values, &mut bytes_read[0])
-            .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+        checkpoint::read(&files, &shard.parts, &mut values, &mut bytes_read[0])?;
         weights.mark_filled();
     }
     Ok(bytes_read[0])
@@ -86,16 +85,16 @@ pub struct Model<'a> {
 }
 
 impl<'a> Model<'a> {
-    /// Also returns the bytes that the chips have read from the file at `path`.
+    /// Also returns the bytes that the chips have read from `files`.
     pub fn load(
         rt: &'a Runtime,
         shards: &'a [Shard],
-        path: &OsString,
+        files: Vec<OsString>,
         text: Text,
     ) -> Result<(Self, u64)> {
         let (group, load) = (rt.group(0..shards.len())?, rt.kernel(load)?);
         let bytes_read =
-            retry(|| group.submit(&load, shards.iter().map(|shard| (shard, path)))?.wait())?;
+            retry(|| group.submit(&load, shards.iter().map(|shard| (shard, &files)))?.wait())?;
         Ok((Self { rt, group, shards, text, predictions: None }, bytes_read.iter().sum()))
     }
 

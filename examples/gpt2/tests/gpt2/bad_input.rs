@@ -1,9 +1,9 @@
 use std::fs;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::tiny::{POSITIONS, Tiny};
-use crate::{fails, gpt2};
+use crate::{fails, gpt2, run};
 
 #[test]
 fn impossible_requests_are_refused() {
@@ -47,28 +47,78 @@ fn missing_and_damaged_files_are_named() {
 }
 
 #[test]
-fn other_architectures_are_refused() {
+fn a_missing_shard_is_named() {
+    let (folder, shard) = (Tiny::new().save_sharded(), "model-00002-of-00003.safetensors");
+    fs::remove_file(folder.path().join(shard)).unwrap();
+    fails(&mut gpt2(&folder, "a", ""), &[shard, "No such file"]);
+}
+
+#[test]
+fn a_bad_config_is_refused_with_its_key() {
+    let tiny = Tiny::new();
+    let folder = tiny.save();
+    let refused = |config: Value, words: &[&str]| {
+        fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        fails(&mut gpt2(&folder, "a", ""), &[&["config.json: "], words].concat());
+    };
+    let with = |key: &str, value| {
+        let mut config = tiny.config.clone();
+        config[key] = value;
+        config
+    };
     for (key, value, message) in [
         ("model_type", json!("llama"), "model_type is \"llama\""),
-        ("activation_function", json!("relu"), "activation_function"),
-        ("tie_word_embeddings", json!(false), "tie_word_embeddings"),
-        ("scale_attn_by_inverse_layer_idx", json!(true), "scale_attn_by_inverse_layer_idx"),
-        ("n_head", json!(0), "n_head is 0"),
+        ("activation_function", json!("relu"), "only \"gelu_new\" works"),
+        ("tie_word_embeddings", json!(false), "only true works"),
+        ("scale_attn_by_inverse_layer_idx", json!(true), "only false works"),
         ("n_head", json!(4), "no multiple of n_head"),
-        ("n_embd", json!(u64::MAX), "n_embd is"),
+        ("n_head", json!(null), "invalid type: null"),
         ("n_layer", json!(3), "tensor h.2.ln_1.weight is missing"),
-        ("vocab_size", json!(300), "[257, 35], but config.json implies [300, 35]"),
+        ("vocab_size", json!(300), "is 300, but tensor wte.weight has the shape [257, 35]"),
+        ("n_embd", json!(70), "is 70, but tensor wte.weight"),
+        ("n_positions", json!(300), "is 300, but tensor wpe.weight"),
+        ("n_inner", json!(null), "(its default is 140), but tensor h.0.mlp.c_fc.weight"),
+        ("hidden_size", json!(70), "n_embd is 35, but its alias"),
+        ("hidden_size", json!("35"), "must be 1 to"),
+        ("layer_norm_epsilon", json!("1e-5"), "invalid type: string"),
+        ("layer_norm_epsilon", json!(-1), "not negative"),
+        ("layer_norm_epsilon", json!(1e99), "finite"),
     ] {
-        let mut tiny = Tiny::new();
-        tiny.config[key] = value;
-        fails(&mut gpt2(tiny.save().path(), "a", ""), &[message]);
+        refused(with(key, value), &[key, message]);
     }
+    for key in ["n_embd", "n_head", "n_inner", "n_layer", "n_positions", "vocab_size"] {
+        for value in [json!(0), json!(-1), json!(u64::MAX), json!(2.5), json!("5"), json!([5])] {
+            refused(with(key, value), &[key]);
+        }
+        let mut config = tiny.config.clone();
+        config.as_object_mut().unwrap().remove(key);
+        refused(config, &[&format!("{key} is not set")]);
+    }
+    refused(json!([]), &["expected a map"]);
+}
+
+#[test]
+fn unused_layers_are_a_warning() {
+    let mut tiny = Tiny::new();
+    tiny.config["n_layer"] = json!(1);
+    let output = run(&mut gpt2(tiny.save().path(), "a", "--tokens 1"));
+    let warning = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && warning.contains("n_layer is 1, so not all"), "{output:?}");
 }
 
 #[test]
 fn unusable_weights_are_refused() {
     let mut tiny = Tiny::new();
     fails(&mut gpt2(tiny.save_as("", "I32").path(), "a", ""), &["is I32", "F32, F16 and BF16"]);
+
+    let mut uneven = Tiny::new();
+    uneven.tensors.get_mut("h.1.mlp.c_fc.weight").unwrap().0.reverse();
+    fails(
+        &mut gpt2(uneven.save().path(), "a", ""),
+        &["[211, 35], but config.json implies [35, 211]"],
+    );
+    uneven.tensors.remove("ln_f.bias");
+    fails(&mut gpt2(uneven.save().path(), "a", ""), &["tensor ln_f.bias is missing"]);
 
     let (shape, values) = tiny.tensors.get_mut("wte.weight").unwrap();
     shape[0] = 100;

@@ -44,8 +44,9 @@ fn has_begun_loading(worker: &WorkerSnapshot) -> bool {
 #[test]
 fn one_two_and_three_chips_give_the_tokens_of_transformers() {
     let Some((model, cases)) = model_and_cases() else { return };
-    for case in cases {
-        for chips in 1..=3 {
+    for (index, case) in cases.iter().enumerate() {
+        // The tests below check the first case on two and three chips, before they kill any.
+        for chips in if index == 0 { 1..=1 } else { 1..=3 } {
             let (report, _) =
                 generate(&mut gpt2(&model, &case.prompt, &format!("--chips {chips}")));
             assert_eq!((&report.token_ids, &report.text), (&case.token_ids, &case.text));
@@ -57,7 +58,7 @@ fn one_two_and_three_chips_give_the_tokens_of_transformers() {
 fn kills_at_several_positions_change_no_logit_and_read_no_weight() {
     let Some((model, [case, ..])) = model_and_cases() else { return };
     let unkilled = generate(&mut gpt2(&model, &case.prompt, ""));
-    assert_eq!(unkilled.0.token_ids, case.token_ids);
+    assert_eq!((&unkilled.0.token_ids, &unkilled.0.text), (&case.token_ids, &case.text));
     for (chip, after) in [(1, 0), (0, 1), (1, 13), (0, 31)] {
         let options = format!("--kill-chip {chip} --after-tokens {after}");
         assert_unharmed(&generate(&mut gpt2(&model, &case.prompt, &options)), &unkilled, 1);
@@ -79,6 +80,10 @@ fn kills_in_the_middle_of_a_pass_change_no_logit() {
     let Some((model, [case, ..])) = model_and_cases() else { return };
     let (tokens, command) = (48, || gpt2(&model, &case.prompt, "--tokens 48 --chips 3"));
     let unkilled = generate(&mut command());
+    assert!(
+        unkilled.0.token_ids.starts_with(&case.token_ids)
+            && unkilled.0.text.starts_with(&case.text)
+    );
     let (mut victim, mut kills) = (Victim::start(&mut command()), 0);
     for made in 1..tokens {
         victim.read_logits(unkilled.1.len() as u64 / tokens);

@@ -10,11 +10,15 @@ const PROMPT: &str = "-- Zoë paid 12,50 € for the café's \"special\",\n and 
 fn every_split_gives_the_logits_of_a_plain_forward_pass() {
     let tiny = Tiny::new();
     let folder = tiny.save();
+    let mut reference = None;
     for chips in 1..=HEADS {
         let (report, logits) =
             generate(&mut gpt2(&folder, PROMPT, &format!("--tokens 12 --chips {chips}")));
         let tokens: Vec<_> = PROMPT.bytes().map(u32::from).chain(report.token_ids).collect();
-        let expected = &tiny.logits(&tokens)[PROMPT.len() - 1..][..12];
+        let (first_tokens, expected) =
+            reference.get_or_insert_with(|| (tokens.clone(), tiny.logits(&tokens)));
+        assert_eq!(&tokens, first_tokens);
+        let expected = &expected[PROMPT.len() - 1..][..12];
         assert_eq!(logits.len(), 12 * VOCABULARY * 4);
         for (bytes, expected) in logits.as_chunks().0.iter().zip(expected.iter().flatten()) {
             let logit = f64::from(f32::from_le_bytes(*bytes));
@@ -41,6 +45,17 @@ fn half_precision_and_bare_names_give_the_same_logits() {
         assert!(logits == expected, "{dtype}");
         assert_eq!(report.weight_bytes_read, full.weight_bytes_read / shrink);
     }
+}
+
+#[test]
+fn shards_and_aliases_of_keys_give_the_same_logits() {
+    let mut tiny = Tiny::new();
+    let (whole, expected) = generate(&mut gpt2(tiny.save().path(), "a", ""));
+    tiny.config["num_attention_heads"] =
+        tiny.config.as_object_mut().unwrap().remove("n_head").unwrap();
+    let (report, logits) = generate(&mut gpt2(tiny.save_sharded().path(), "a", ""));
+    assert!(logits == expected);
+    assert_eq!(report.weight_bytes_read, whole.weight_bytes_read);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::os::fd::AsFd;
 use std::process::{Child, Command, Stdio};
 use std::thread;
+use std::time::Duration;
 
 use chipfork::inspect::{self, WorkerSnapshot};
 use chipfork::{WorkerId, WorkerStatus};
@@ -52,7 +53,8 @@ impl Victim {
                 return seen;
             }
             self.assert_is_running();
-            thread::yield_now();
+            // Not a busy loop, which would take a core from the chips.
+            thread::park_timeout(Duration::from_millis(1));
         }
     }
 

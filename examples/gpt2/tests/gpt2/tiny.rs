@@ -64,20 +64,31 @@ impl Tiny {
     }
 
     pub fn save_as(&self, prefix: &str, dtype: &str) -> TempDir {
-        let (mut header, mut data) = (json!({}), Vec::new());
-        for (name, (shape, values)) in &self.tensors {
-            let start = data.len();
-            values.iter().for_each(|value| match dtype {
-                "F16" => data.extend(f16::from_f32(*value).to_le_bytes()),
-                "BF16" => data.extend(bf16::from_f32(*value).to_le_bytes()),
-                _ => data.extend(value.to_le_bytes()),
-            });
-            header[format!("{prefix}{name}")] =
-                json!({"dtype": dtype, "shape": shape, "data_offsets": [start, data.len()]});
-        }
-        let (header, folder) = (header.to_string(), TempDir::new().unwrap());
-        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat();
+        let folder = self.save_without_weights();
+        let file = safetensors(self.tensors.iter(), prefix, dtype);
         fs::write(folder.path().join("model.safetensors"), file).unwrap();
+        folder
+    }
+
+    /// Deals the tensors out to three shards in turn, so that each layer spans all of them.
+    pub fn save_sharded(&self) -> TempDir {
+        let (folder, mut weight_map) = (self.save_without_weights(), json!({}));
+        for shard in 0..3 {
+            let file = format!("model-{:05}-of-00003.safetensors", shard + 1);
+            let tensors = self.tensors.iter().skip(shard).step_by(3);
+            for (name, _) in tensors.clone() {
+                weight_map[format!("transformer.{name}")] = json!(file);
+            }
+            fs::write(folder.path().join(file), safetensors(tensors, "transformer.", "F32"))
+                .unwrap();
+        }
+        let index = json!({"metadata": {}, "weight_map": weight_map});
+        fs::write(folder.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
+        folder
+    }
+
+    fn save_without_weights(&self) -> TempDir {
+        let folder = TempDir::new().unwrap();
         fs::write(folder.path().join("config.json"), self.config.to_string()).unwrap();
         fs::write(folder.path().join("tokenizer.json"), tokenizer().to_string()).unwrap();
         folder
@@ -125,6 +136,26 @@ impl Tiny {
         };
         tokens.iter().enumerate().map(step).collect()
     }
+}
+
+fn safetensors<'a>(
+    tensors: impl Iterator<Item = (&'a String, &'a (Vec<usize>, Vec<f32>))>,
+    prefix: &str,
+    dtype: &str,
+) -> Vec<u8> {
+    let (mut header, mut data) = (json!({}), Vec::new());
+    for (name, (shape, values)) in tensors {
+        let start = data.len();
+        values.iter().for_each(|value| match dtype {
+            "F16" => data.extend_from_slice(&f16::from_f32(*value).to_le_bytes()),
+            "BF16" => data.extend_from_slice(&bf16::from_f32(*value).to_le_bytes()),
+            _ => data.extend_from_slice(&value.to_le_bytes()),
+        });
+        header[format!("{prefix}{name}")] =
+            json!({"dtype": dtype, "shape": shape, "data_offsets": [start, data.len()]});
+    }
+    let header = header.to_string();
+    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
 }
 
 /// `past` has each position's queries, keys and values. The last one asks.

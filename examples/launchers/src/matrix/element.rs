@@ -7,45 +7,61 @@ use half::{bf16, f16};
 const LARGEST_EXPONENT: i32 = 40;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Float {
+pub enum Number {
     F16,
     Bf16,
     F32,
     F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    U64,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Element {
-    pub float: Float,
+    pub number: Number,
     pub big_endian: bool,
 }
 
 impl Element {
     pub fn size(self) -> usize {
-        match self.float {
-            Float::F16 | Float::Bf16 => 2,
-            Float::F32 => 4,
-            Float::F64 => 8,
+        match self.number {
+            Number::I8 | Number::U8 => 1,
+            Number::F16 | Number::Bf16 | Number::I16 | Number::U16 => 2,
+            Number::F32 | Number::I32 | Number::U32 => 4,
+            Number::F64 | Number::I64 | Number::U64 => 8,
         }
     }
 
     pub fn is_native_f32(self) -> bool {
-        self.float == Float::F32 && self.big_endian == cfg!(target_endian = "big")
+        self.number == Number::F32 && self.big_endian == cfg!(target_endian = "big")
     }
 
     /// Fills `row` from every `stride`th element of `bytes`.
     pub fn decode_row(self, bytes: &[u8], stride: usize, row: &mut [f32]) {
-        match self.float {
-            Float::F16 => self.visit(bytes, stride, row, |bits, slot| {
-                *slot = f16::from_le_bytes(bits).to_f32();
-            }),
-            Float::Bf16 => self.visit(bytes, stride, row, |bits, slot| {
-                *slot = bf16::from_le_bytes(bits).to_f32();
-            }),
-            Float::F32 => self.visit(bytes, stride, row, |bits, slot| {
-                *slot = f32::from_le_bytes(bits);
-            }),
-            Float::F64 => {
+        macro_rules! decode {
+            ($bits:ident => $value:expr) => {
+                self.visit(bytes, stride, row, |$bits, slot| *slot = $value)
+            };
+        }
+        match self.number {
+            Number::I8 => decode!(bits => i8::from_le_bytes(bits).into()),
+            Number::I16 => decode!(bits => i16::from_le_bytes(bits).into()),
+            Number::I32 => decode!(bits => i32::from_le_bytes(bits) as f32),
+            Number::I64 => decode!(bits => i64::from_le_bytes(bits) as f32),
+            Number::U8 => decode!(bits => u8::from_le_bytes(bits).into()),
+            Number::U16 => decode!(bits => u16::from_le_bytes(bits).into()),
+            Number::U32 => decode!(bits => u32::from_le_bytes(bits) as f32),
+            Number::U64 => decode!(bits => u64::from_le_bytes(bits) as f32),
+            Number::F16 => decode!(bits => f16::from_le_bytes(bits).to_f32()),
+            Number::Bf16 => decode!(bits => bf16::from_le_bytes(bits).to_f32()),
+            Number::F32 => decode!(bits => f32::from_le_bytes(bits)),
+            Number::F64 => {
                 let mut largest = 0.0_f64;
                 self.visit(bytes, stride, row, |bits, _| {
                     let value = f64::from_le_bytes(bits);

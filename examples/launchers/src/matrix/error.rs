@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {cause}", path.display())]
 pub struct MatrixError {
-    /// The file, as the caller named it.
+    /// The file that the caller named, or the one found in the folder that it named.
     pub path: PathBuf,
     /// What went wrong.
     pub cause: Cause,
@@ -39,15 +39,37 @@ pub enum Cause {
     Truncated { needed: u64, actual: u64 },
     #[error("the file has {actual} bytes, but its header accounts for only {expected}")]
     TrailingBytes { expected: u64, actual: u64 },
+    #[error("this is a directory, and has no file {} or {}", .0[0], .0[1])]
+    NoWeights([&'static str; 2]),
     #[error(
-        "this is a zip archive (.npz or a PyTorch checkpoint); save the matrix as .npy or safetensors"
+        "this zip archive holds no .npy file; save a PyTorch checkpoint's matrix as .npy or safetensors"
     )]
-    Zip,
+    OtherZip,
+    #[error("the zip archive is truncated or damaged: {problem}")]
+    DamagedZip { problem: String },
+    #[error("{problem}; save it with numpy.savez or numpy.savez_compressed")]
+    UnsupportedZip { problem: String },
+    #[error("cannot unpack it into a temporary file: {0}; set TMPDIR to another folder")]
+    Unpacking(io::Error),
+    #[error(
+        "it unpacks to {needed} bytes, but a temporary file can have only {room}; see TMPDIR and `ulimit -f`"
+    )]
+    NoRoom { needed: u64, room: u64 },
+    #[error("this is not a valid index of a sharded model: {problem}")]
+    InvalidIndex { problem: String },
+    #[error("its name leads out of the index's folder")]
+    OutsideFolder,
+    #[error("it has no tensor {name}, although the index says so")]
+    NotInShard { name: String },
+    #[error("this is not a safetensors file")]
+    NotSafetensors,
+    #[error("{kind} {name}: {cause}")]
+    Within { kind: &'static str, name: String, cause: Box<Cause> },
     #[error("this is a Python pickle; save the matrix as .npy or safetensors")]
     Pickle,
     #[error("this is a Git LFS pointer, not the data; fetch that with `git lfs pull`")]
     LfsPointer,
-    #[error("this is neither a safetensors nor a .npy file")]
+    #[error("this is neither a safetensors nor a NumPy file, nor a sharded model's index in UTF-8")]
     UnknownFormat,
     #[error("the {format} header claims {claimed} bytes, over the limit of {limit}")]
     HeaderTooLarge { format: &'static str, claimed: u64, limit: u64 },
@@ -61,12 +83,14 @@ pub enum Cause {
     EmptyMatrix { rows: usize, columns: usize },
     #[error("wrong shape [{rows}, {columns}]: too large for any file")]
     ShapeOverflow { rows: usize, columns: usize },
-    #[error("no tensor is named {name:?}; {}", list(candidates))]
+    #[error("no tensor is named {name:?}{}", list(candidates))]
     UnknownTensor { name: String, candidates: Vec<String> },
-    #[error("choose a tensor with --tensor; {}", list(candidates))]
+    #[error("choose a tensor with --tensor{}", list(candidates))]
     AmbiguousTensor { candidates: Vec<String> },
-    #[error("the file has no 2-D tensor")]
-    NoMatrix,
+    #[error("there is no usable matrix; {0}")]
+    NoMatrix(Box<Cause>),
+    #[error("there are no tensors in it")]
+    NoTensors,
     #[error("a .npy file holds one unnamed array; leave out --tensor")]
     TensorNameForNpy,
     #[error("cannot read rows {range:?}: the matrix has {rows} rows")]
@@ -75,14 +99,31 @@ pub enum Cause {
     OutOfMemory { requested: usize },
 }
 
+impl Cause {
+    /// Says which shard or tensor this is about.
+    pub(super) fn within(self, kind: &'static str, name: &str) -> Self {
+        Self::Within { kind, name: excerpt(name), cause: Box::new(self) }
+    }
+
+    /// Whether an array is intact, but cannot be searched.
+    pub(super) fn is_other_kind_of_array(&self) -> bool {
+        matches!(
+            self,
+            Self::UnsupportedDtype { .. }
+                | Self::NotTwoDimensional { .. }
+                | Self::EmptyMatrix { .. }
+        )
+    }
+}
+
 fn list(candidates: &[String]) -> String {
     const SHOWN: usize = 8;
     let names: Vec<_> = candidates.iter().take(SHOWN).map(|name| excerpt(name)).collect();
     let names = names.join(", ");
     match candidates.len() {
-        0 => "the file has no 2-D tensor".to_owned(),
-        1..=SHOWN => format!("the file's 2-D tensors are: {names}"),
-        count => format!("the file's 2-D tensors are: {names} and {} more", count - SHOWN),
+        0 => String::new(),
+        1..=SHOWN => format!("; the usable matrices are: {names}"),
+        count => format!("; the usable matrices are: {names} and {} more", count - SHOWN),
     }
 }
 

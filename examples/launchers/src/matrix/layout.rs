@@ -20,15 +20,17 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// A wrong number of dimensions is reported before an unsupported `element`.
     pub fn new(
         shape: &[usize],
-        element: Element,
+        element: Result<Element, Cause>,
         order: Order,
         offset: u64,
     ) -> Result<Self, Cause> {
         let &[rows, columns] = shape else {
             return Err(Cause::NotTwoDimensional { shape: shape.to_vec() });
         };
+        let element = element?;
         if rows == 0 || columns == 0 {
             return Err(Cause::EmptyMatrix { rows, columns });
         }

@@ -1,11 +1,11 @@
-//! Parses the header of a `.npy` file, a Python literal such as
+//! Reads the header of a `.npy` file, a Python literal such as
 //! `{'descr': '<f4', 'fortran_order': False, 'shape': (3, 4), }`.
-//!
-//! The `npyz` crate (0.9) is not used: its parser takes exponential time on nested braces, its
-//! element count overflows on huge shapes, and it rejects Python 2's `3L`. A matrix's header has
-//! no nesting, so one pass without recursion reads it.
 
-use super::element::{Element, Float};
+use std::io::Read;
+
+use npyz::{DType, Endianness, NpyHeader, TypeChar};
+
+use super::element::{Element, Number};
 use super::error::{Cause, excerpt};
 use super::layout::{Layout, Order};
 use super::source::Source;
@@ -13,25 +13,16 @@ use super::source::Source;
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 const FORMAT: &str = ".npy";
 const HEADER_LIMIT: u64 = 1 << 20;
-const SUPPORTED: &str = "float16, float32 or float64";
+/// A header's characters without its padding. NumPy allows 64 dimensions.
+const SYMBOL_LIMIT: usize = 1024;
+/// The dictionary, the shape, and a unit such as that of `<M8[ns]`.
+const BRACKET_LIMIT: usize = 3;
+const SUPPORTED: &str = "float16, float32, float64, or integers";
 
+/// The matrix of a `.npy` file.
 pub fn layout(source: &Source) -> Result<Layout, Cause> {
-    let mut version = [0; 2];
-    source.read_at(MAGIC.len() as u64, &mut version)?;
-    let length_width = match version {
-        [1, 0] => 2,
-        [2 | 3, 0] => 4,
-        [major, minor] => return Err(invalid(format!("unknown version {major}.{minor}"))),
-    };
-    let length_offset = (MAGIC.len() + version.len()) as u64;
-    let (header, data_start) =
-        source.read_header(FORMAT, length_offset, length_width, HEADER_LIMIT)?;
-    // Latin-1 (versions 1 and 2) and UTF-8 (3) differ only in the field names of structured
-    // dtypes, which are refused anyway.
-    let layout = parse(&String::from_utf8_lossy(&header), data_start)?;
-
+    let layout = read_header(source.file(), source.size())?;
     let expected = layout.end();
-    source.require_size(expected)?;
     // `numpy.save` can append more arrays, and `numpy.load` then reads the first. Any other
     // surplus means that the header does not describe the data.
     if source.size() > expected && source.peek(expected, MAGIC.len())? != MAGIC {
@@ -40,141 +31,108 @@ pub fn layout(source: &Source) -> Result<Layout, Cause> {
     Ok(layout)
 }
 
-fn parse(header: &str, data_start: u64) -> Result<Layout, Cause> {
-    let mut parser = Parser { rest: header.trim_start() };
-    let (mut element, mut order, mut shape) = (None, None, None);
-    parser.sequence("{", "}", |parser| {
-        let key = parser.string()?;
-        parser.expect(":")?;
-        match key {
-            "descr" => element = Some(parser.element()?),
-            "fortran_order" => order = Some(parser.order()?),
-            "shape" => shape = Some(parser.shape()?),
-            _ => return Err(invalid(format!("unknown key '{}'", excerpt(key)))),
-        }
-        Ok(())
+/// Reads the header at the start of `size` bytes, and checks that its matrix fits in them.
+pub fn read_header(reader: impl Read, size: u64) -> Result<Layout, Cause> {
+    let (mut bytes, text_start) = read_bytes(reader, size)?;
+    prepare(&mut bytes[text_start..])?;
+    let header = NpyHeader::from_reader(&bytes[..]).map_err(|error| {
+        // A syntax error draws a picture, whose last line says what was expected.
+        invalid(excerpt(error.to_string().lines().last().unwrap_or("").trim_matches([' ', '='])))
     })?;
-    if !parser.rest.is_empty() {
-        return Err(parser.unexpected("the end"));
+    let shape: Vec<_> = header.shape().iter().map(|length| *length as usize).collect();
+    let order = match header.order() {
+        npyz::Order::C => Order::RowMajor,
+        npyz::Order::Fortran => Order::ColumnMajor,
+    };
+    let layout = Layout::new(&shape, element(&header.dtype()), order, bytes.len() as u64)?;
+    if layout.end() > size {
+        return Err(Cause::Truncated { needed: layout.end(), actual: size });
     }
-    let missing = |key| invalid(format!("'{key}' is missing"));
-    Layout::new(
-        &shape.ok_or_else(|| missing("shape"))?,
-        element.ok_or_else(|| missing("descr"))?,
-        order.ok_or_else(|| missing("fortran_order"))?,
-        data_start,
-    )
+    Ok(layout)
+}
+
+/// Returns all that precedes the data, and where its text starts. npyz would allocate whatever
+/// length the file claims.
+fn read_bytes(mut reader: impl Read, size: u64) -> Result<(Vec<u8>, usize), Cause> {
+    let mut read_up_to = |bytes: &mut Vec<u8>, end: usize| {
+        if end as u64 > size {
+            return Err(Cause::Truncated { needed: end as u64, actual: size });
+        }
+        let start = bytes.len();
+        bytes.resize(end, 0);
+        Ok(reader.read_exact(&mut bytes[start..])?)
+    };
+    let (mut bytes, length_start) = (Vec::new(), MAGIC.len() + 2);
+    read_up_to(&mut bytes, length_start)?;
+    let text_start = match bytes.strip_prefix(MAGIC) {
+        Some([1, 0]) => length_start + 2,
+        Some([2 | 3, 0]) => length_start + 4,
+        Some([major, minor]) => return Err(invalid(format!("unknown version {major}.{minor}"))),
+        _ => return Err(invalid("it does not start with \\x93NUMPY".to_owned())),
+    };
+    read_up_to(&mut bytes, text_start)?;
+    let claimed = bytes[length_start..].iter().rfold(0, |high, byte| high << 8 | u64::from(*byte));
+    if claimed > HEADER_LIMIT {
+        return Err(Cause::HeaderTooLarge { format: FORMAT, claimed, limit: HEADER_LIMIT });
+    }
+    read_up_to(&mut bytes, text_start + claimed as usize)?;
+    Ok((bytes, text_start))
+}
+
+/// Makes `text` fit for npyz, which takes exponential time on nested brackets, and knows neither
+/// line breaks nor Python 2's `3L`.
+fn prepare(text: &mut [u8]) -> Result<(), Cause> {
+    if text.windows(2).any(|pair| pair == b"[(") {
+        return Err(unsupported("with named fields (a structured array)".to_owned()));
+    }
+    let brackets = text.iter().filter(|byte| b"{([".contains(byte)).count();
+    let symbols = text.iter().filter(|byte| !byte.is_ascii_whitespace()).count();
+    if brackets > BRACKET_LIMIT || symbols > SYMBOL_LIMIT {
+        return Err(invalid("it is too long or too deeply nested for a plain array".to_owned()));
+    }
+    let mut previous = b' ';
+    for byte in text {
+        if byte.is_ascii_whitespace() || (*byte == b'L' && previous.is_ascii_digit()) {
+            *byte = b' ';
+        }
+        previous = *byte;
+    }
+    Ok(())
+}
+
+fn element(dtype: &DType) -> Result<Element, Cause> {
+    let DType::Plain(plain) = dtype else { return Err(unsupported(excerpt(&dtype.descr()))) };
+    let number = match (plain.type_char(), plain.size_field()) {
+        (TypeChar::Float, 2) => Number::F16,
+        (TypeChar::Float, 4) => Number::F32,
+        (TypeChar::Float, 8) => Number::F64,
+        (TypeChar::Int, 1) => Number::I8,
+        (TypeChar::Int, 2) => Number::I16,
+        (TypeChar::Int, 4) => Number::I32,
+        (TypeChar::Int, 8) => Number::I64,
+        (TypeChar::Uint, 1) => Number::U8,
+        (TypeChar::Uint, 2) => Number::U16,
+        (TypeChar::Uint, 4) => Number::U32,
+        (TypeChar::Uint, 8) => Number::U64,
+        (kind, _) => return Err(unsupported(format!("'{plain}'{}", describe(kind)))),
+    };
+    Ok(Element { number, big_endian: plain.endianness() == Endianness::Big })
+}
+
+fn describe(kind: TypeChar) -> &'static str {
+    match kind {
+        TypeChar::Bool => " (booleans)",
+        TypeChar::Complex => " (complex numbers)",
+        TypeChar::Object => " (pickled Python objects)",
+        TypeChar::ByteStr | TypeChar::UnicodeStr => " (strings)",
+        _ => "",
+    }
 }
 
 fn invalid(problem: String) -> Cause {
     Cause::InvalidHeader { format: FORMAT, problem }
 }
 
-struct Parser<'a> {
-    /// The text still to parse, which never starts with white space.
-    rest: &'a str,
-}
-
-impl<'a> Parser<'a> {
-    fn element(&mut self) -> Result<Element, Cause> {
-        let unsupported = |found| Cause::UnsupportedDtype { found, supported: SUPPORTED };
-        if self.rest.starts_with('[') {
-            return Err(unsupported("with named fields (a structured array)".to_owned()));
-        }
-        let descr = self.string()?;
-        let float = match descr {
-            "<f2" | ">f2" => Float::F16,
-            "<f4" | ">f4" => Float::F32,
-            "<f8" | ">f8" => Float::F64,
-            _ => return Err(unsupported(format!("'{}'{}", excerpt(descr), describe_type(descr)))),
-        };
-        Ok(Element { float, big_endian: descr.starts_with('>') })
-    }
-
-    fn order(&mut self) -> Result<Order, Cause> {
-        if self.accept("False") {
-            Ok(Order::RowMajor)
-        } else if self.accept("True") {
-            Ok(Order::ColumnMajor)
-        } else {
-            Err(self.unexpected("True or False"))
-        }
-    }
-
-    fn shape(&mut self) -> Result<Vec<usize>, Cause> {
-        let mut shape = Vec::new();
-        self.sequence("(", ")", |parser| {
-            shape.push(parser.dimension()?);
-            Ok(())
-        })?;
-        Ok(shape)
-    }
-
-    fn dimension(&mut self) -> Result<usize, Cause> {
-        let length = self.rest.bytes().take_while(u8::is_ascii_digit).count();
-        if length == 0 {
-            return Err(self.unexpected("a dimension"));
-        }
-        let (digits, rest) = self.rest.split_at(length);
-        // Python 2 wrote long integers as `3L`.
-        self.rest = rest.strip_prefix('L').unwrap_or(rest).trim_start();
-        digits.parse().map_err(|_| invalid(format!("dimension {} is too large", excerpt(digits))))
-    }
-
-    fn string(&mut self) -> Result<&'a str, Cause> {
-        let (text, rest) = ['\'', '"']
-            .into_iter()
-            .find_map(|quote| self.rest.strip_prefix(quote)?.split_once(quote))
-            .ok_or_else(|| self.unexpected("a string"))?;
-        self.rest = rest.trim_start();
-        Ok(text)
-    }
-
-    /// Parses comma-separated items between brackets. A trailing comma is allowed.
-    fn sequence(
-        &mut self,
-        open: &str,
-        close: &str,
-        mut item: impl FnMut(&mut Self) -> Result<(), Cause>,
-    ) -> Result<(), Cause> {
-        self.expect(open)?;
-        while !self.accept(close) {
-            item(self)?;
-            if !self.accept(",") {
-                return self.expect(close);
-            }
-        }
-        Ok(())
-    }
-
-    fn accept(&mut self, token: &str) -> bool {
-        let Some(rest) = self.rest.strip_prefix(token) else {
-            return false;
-        };
-        self.rest = rest.trim_start();
-        true
-    }
-
-    fn expect(&mut self, token: &str) -> Result<(), Cause> {
-        if self.accept(token) { Ok(()) } else { Err(self.unexpected(&format!("`{token}`"))) }
-    }
-
-    fn unexpected(&self, wanted: &str) -> Cause {
-        invalid(match self.rest.trim_end() {
-            "" => format!("expected {wanted}, found the end"),
-            rest => format!("expected {wanted}, found `{}`", excerpt(rest)),
-        })
-    }
-}
-
-/// Says in words what a type code such as `<i8` holds.
-fn describe_type(descr: &str) -> &'static str {
-    match descr.as_bytes().get(1) {
-        Some(b'i' | b'u') => " (integers)",
-        Some(b'b') => " (booleans)",
-        Some(b'c') => " (complex numbers)",
-        Some(b'O') => " (pickled Python objects)",
-        Some(b'S' | b'U') => " (strings)",
-        _ => "",
-    }
+fn unsupported(found: String) -> Cause {
+    Cause::UnsupportedDtype { found, supported: SUPPORTED }
 }

@@ -1,8 +1,12 @@
-//! Finds a tensor in a safetensors file from its header alone.
+//! Finds the tensors of a safetensors file from its header alone.
 
-use safetensors::tensor::{Dtype, Metadata, TensorInfo};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 
-use super::element::{Element, Float};
+use safetensors::tensor::{Dtype, Metadata};
+
+use super::choice;
+use super::element::{Element, Number};
 use super::error::{Cause, excerpt};
 use super::layout::{Layout, Order};
 use super::source::Source;
@@ -10,52 +14,75 @@ use super::source::Source;
 const FORMAT: &str = "safetensors";
 /// Room for about 100,000 tensors. The format allows 100 MB, which can take gigabytes to parse.
 const HEADER_LIMIT: u64 = 16 << 20;
+const SUPPORTED: &str = "F16, BF16, F32, F64, or integers";
 
-pub fn layout(source: &Source, name: Option<&str>) -> Result<Layout, Cause> {
-    // `SafeTensors::read_metadata` wants the whole file. Deserializing `Metadata` makes the same
-    // checks of shapes against offsets, and leaves only the file's size to check here.
-    let (header, data_start) = source.read_header(FORMAT, 0, 8, HEADER_LIMIT)?;
+/// Tensors by name.
+pub type Tensors = BTreeMap<String, StoredTensor>;
+
+/// Where a tensor lies. Its elements are row-major and little-endian.
+#[derive(Debug)]
+pub struct StoredTensor {
+    /// The file that holds it.
+    pub path: PathBuf,
+    /// The offset of its first byte in that file.
+    pub offset: u64,
+    /// The type of its elements.
+    pub dtype: Dtype,
+    /// Its dimensions.
+    pub shape: Vec<usize>,
+}
+
+pub fn tensors(source: &Source) -> Result<Tensors, Cause> {
+    let mut length = [0; 8];
+    source.read_at(0, &mut length)?;
+    let claimed = u64::from_le_bytes(length);
+    if claimed > HEADER_LIMIT {
+        return Err(Cause::HeaderTooLarge { format: FORMAT, claimed, limit: HEADER_LIMIT });
+    }
+    let (mut header, data_start) = (vec![0; claimed as usize], length.len() as u64 + claimed);
+    source.read_at(length.len() as u64, &mut header)?;
+
+    // `SafeTensors::read_metadata` wants the whole file in memory, or mapped, which counts against
+    // `ulimit -v`. Deserializing `Metadata` makes the same checks, except of the file's size.
     let metadata: Metadata = serde_json::from_slice(&header).map_err(|error| {
         Cause::InvalidHeader { format: FORMAT, problem: excerpt(&error.to_string()) }
     })?;
-    let expected = data_start.saturating_add(metadata.data_len() as u64);
-    source.require_size(expected)?;
-    if source.size() > expected {
-        return Err(Cause::TrailingBytes { expected, actual: source.size() });
+    let (expected, actual) = (data_start.saturating_add(metadata.data_len() as u64), source.size());
+    if actual < expected {
+        return Err(Cause::Truncated { needed: expected, actual });
+    } else if actual > expected {
+        return Err(Cause::TrailingBytes { expected, actual });
     }
 
-    let tensor = choose(&metadata, name)?;
-    let float = match tensor.dtype {
-        Dtype::F16 => Float::F16,
-        Dtype::BF16 => Float::Bf16,
-        Dtype::F32 => Float::F32,
-        Dtype::F64 => Float::F64,
-        other => {
-            return Err(Cause::UnsupportedDtype {
-                found: other.to_string(),
-                supported: "F16, BF16, F32 or F64",
-            });
-        }
-    };
-    let element = Element { float, big_endian: false };
-    let offset = data_start + tensor.data_offsets.0 as u64;
-    Layout::new(&tensor.shape, element, Order::RowMajor, offset)
+    let tensors = metadata.tensors().into_iter().map(|(name, info)| {
+        let (path, offset) = (source.path().to_owned(), data_start + info.data_offsets.0 as u64);
+        (name, StoredTensor { path, offset, dtype: info.dtype, shape: info.shape.clone() })
+    });
+    Ok(tensors.collect())
 }
 
-fn choose<'a>(metadata: &'a Metadata, name: Option<&str>) -> Result<&'a TensorInfo, Cause> {
-    if let Some(tensor) = name.and_then(|name| metadata.info(name)) {
-        return Ok(tensor);
-    }
-    let mut matrices: Vec<_> =
-        metadata.tensors().into_iter().filter(|(_, tensor)| tensor.shape.len() == 2).collect();
-    // Largest first: messages show only a few, and a model's embeddings tend to be its largest.
-    let size = |tensor: &TensorInfo| tensor.data_offsets.1 - tensor.data_offsets.0;
-    matrices.sort_by(|(a_name, a), (b_name, b)| size(b).cmp(&size(a)).then(a_name.cmp(b_name)));
-    let candidates = matrices.iter().map(|(name, _)| name.clone()).collect();
-    match (name, matrices.as_slice()) {
-        (Some(name), _) => Err(Cause::UnknownTensor { name: name.to_owned(), candidates }),
-        (None, []) => Err(Cause::NoMatrix),
-        (None, [(_, only)]) => Ok(only),
-        (None, _) => Err(Cause::AmbiguousTensor { candidates }),
-    }
+/// As [`choice::choose`].
+pub fn choose(tensors: &Tensors, name: Option<&str>) -> Result<(String, Layout), Cause> {
+    let arrays = tensors.iter().map(|(name, tensor)| (name.clone(), layout(tensor)));
+    choice::choose(arrays.collect(), name)
+}
+
+fn layout(tensor: &StoredTensor) -> Result<Layout, Cause> {
+    let number = match tensor.dtype {
+        Dtype::F16 => Ok(Number::F16),
+        Dtype::BF16 => Ok(Number::Bf16),
+        Dtype::F32 => Ok(Number::F32),
+        Dtype::F64 => Ok(Number::F64),
+        Dtype::I8 => Ok(Number::I8),
+        Dtype::I16 => Ok(Number::I16),
+        Dtype::I32 => Ok(Number::I32),
+        Dtype::I64 => Ok(Number::I64),
+        Dtype::U8 => Ok(Number::U8),
+        Dtype::U16 => Ok(Number::U16),
+        Dtype::U32 => Ok(Number::U32),
+        Dtype::U64 => Ok(Number::U64),
+        other => Err(Cause::UnsupportedDtype { found: other.to_string(), supported: SUPPORTED }),
+    };
+    let element = number.map(|number| Element { number, big_endian: false });
+    Layout::new(&tensor.shape, element, Order::RowMajor, tensor.offset)
 }

@@ -3,12 +3,13 @@
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::{FileExt, FileTypeExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::Cause;
 
 #[derive(Debug)]
 pub struct Source {
+    path: PathBuf,
     file: File,
     size: u64,
 }
@@ -27,9 +28,16 @@ impl Source {
             };
             return Err(Cause::NotAFile { kind });
         }
-        let file = File::open(path)?;
-        let size = file.metadata()?.len();
-        Ok(Self { file, size })
+        Self::new(path, File::open(path)?)
+    }
+
+    /// Errors will call `file` by this `path`.
+    pub fn new(path: &Path, file: File) -> Result<Self, Cause> {
+        Ok(Self { path: path.to_owned(), size: file.metadata()?.len(), file })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     pub fn file(&self) -> &File {
@@ -39,13 +47,6 @@ impl Source {
     /// The file's size when it was opened.
     pub fn size(&self) -> u64 {
         self.size
-    }
-
-    pub fn require_size(&self, needed: u64) -> Result<(), Cause> {
-        if needed > self.size {
-            return Err(Cause::Truncated { needed, actual: self.size });
-        }
-        Ok(())
     }
 
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Cause> {
@@ -64,26 +65,5 @@ impl Source {
         let mut bytes = vec![0; self.size.saturating_sub(offset).min(length as u64) as usize];
         self.read_at(offset, &mut bytes)?;
         Ok(bytes)
-    }
-
-    /// Reads a header that follows its own length, a little-endian integer of `width` bytes at
-    /// `offset`. Returns it with the offset of the next byte.
-    pub fn read_header(
-        &self,
-        format: &'static str,
-        offset: u64,
-        width: usize,
-        limit: u64,
-    ) -> Result<(Vec<u8>, u64), Cause> {
-        let mut length = [0; 8];
-        self.read_at(offset, &mut length[..width])?;
-        let claimed = u64::from_le_bytes(length);
-        if claimed > limit {
-            return Err(Cause::HeaderTooLarge { format, claimed, limit });
-        }
-        let start = offset + width as u64;
-        let mut header = vec![0; claimed as usize];
-        self.read_at(start, &mut header)?;
-        Ok((header, start + claimed))
     }
 }

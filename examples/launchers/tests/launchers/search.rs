@@ -36,6 +36,15 @@ fn search(options: &str) -> Command {
     command
 }
 
+/// The same, after `ulimit` with these arguments.
+fn limited(ulimit: &str, options: &str) -> Command {
+    let mut command = Command::new("sh");
+    let script = format!(r#"ulimit {ulimit}; exec "$0" "$@""#);
+    command.args(["-ec", &script, env!("CARGO_BIN_EXE_search")]).args(options.split_whitespace());
+    command.env_remove("MALLOC_ARENA_MAX");
+    command
+}
+
 fn data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name)
 }
@@ -91,7 +100,8 @@ fn distilgpt2_matches_numpy_on_one_two_and_three_chips_and_on_opencl() {
     for Case { row, rows, scores } in reference.cases {
         for chips in 1..=3 {
             let options = format!("--tensor transformer.wte.weight --row {row} --chips {chips}");
-            Answer::of(search(&options).arg(&model)).assert_is(&rows, &scores, 1e-4);
+            // One chip's 147 MiB fit only if its threads leave the addresses to them.
+            Answer::of(limited("-v 1000000", &options).arg(&model)).assert_is(&rows, &scores, 1e-4);
         }
         for environment in &environments {
             let options = format!("--tensor transformer.wte.weight --row {row} --backend opencl");
@@ -145,6 +155,8 @@ fn every_file_layout_gives_the_same_matches() {
         names.extend(["le-c", "le-f", "be-c", "be-f"].map(|how| format!("{float}-{how}.npy")));
     }
     names.extend(["f16", "bf16", "f32", "one-matrix"].map(|name| format!("{name}.safetensors")));
+    names.extend(["stored", "compressed", "zip64", "one-matrix"].map(|name| format!("{name}.npz")));
+    names.push("int64.npy".to_owned());
     // Four times the rows are (-4, -3, -2), (-1, 0, 1), (2, 3, 4), (5, 6, 7) and (8, 9, 10).
     let scores = [(110.0, 110.0), (164.0, 245.0), (56.0, 29.0), (2.0, 2.0), (-52.0, 29.0)]
         .map(|(dot, square)| dot / f64::sqrt(110.0 * square));
@@ -153,6 +165,9 @@ fn every_file_layout_gives_the_same_matches() {
     };
     names.iter().for_each(|name| check(search("").arg(fixture(name))));
     check(search("--tensor wte").arg(fixture("model.safetensors")));
+    check(search("--tensor transformer.wte.weight").arg(fixture("sharded")));
+    let mut in_folder = search("model.safetensors.index.json --tensor transformer.wte.weight");
+    check(in_folder.current_dir(fixture("sharded")));
     check(search("/dev/stdin").stdin(File::open(fixture("f32.safetensors")).unwrap()));
 }
 
@@ -238,15 +253,38 @@ fn bad_files_are_refused_with_their_cause() {
         ("absent.npy", "No such file"),
         ("3d.npy", "wrong shape [5, 3, 1]"),
         ("no-rows.npy", "no rows"),
-        ("int64.npy", "unsupported dtype"),
+        ("bool.npy", "unsupported dtype"),
         ("model.safetensors", "--tensor"),
-        ("", "a directory"),
+        ("..", "a directory"),
     ] {
         fails(search("--json").arg(fixture(name)), &[name, cause]);
     }
     let [file, _] = saved(&[[1.0; 4]; 4]);
     file.as_file().set_len(130).unwrap();
     fails(search("--json").arg(file.path()), &["truncated"]);
+}
+
+#[test]
+fn it_runs_under_a_limit_on_addresses_or_names_the_limit() {
+    let file = fixture("compressed.npz");
+    let expected = Answer::of(search("").arg(&file));
+    for (kibibytes, chips) in [(450_000, 2), (600_000, 2), (1_000_000, 16), (4_000_000, 16)] {
+        let mut command = limited(&format!("-v {kibibytes}"), &format!("--chips {chips}"));
+        assert_eq!(Answer::of(command.arg(&file)), expected);
+    }
+    fails(limited("-v 100000", "").arg(&file), &["OUT_OF_MEMORY", "ulimit -v"]);
+}
+
+#[test]
+fn an_archive_that_cannot_be_unpacked_names_the_way_out() {
+    let mut command = search("");
+    command.env("TMPDIR", "/no/such");
+    fails(command.arg(fixture("compressed.npz")), &["cannot unpack", "TMPDIR"]);
+    let mut command = search("");
+    assert_eq!(
+        Answer::of(command.env("TMPDIR", "/no/such").arg(fixture("stored.npz"))).rows.len(),
+        5
+    );
 }
 
 #[test]

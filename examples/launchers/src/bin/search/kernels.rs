@@ -32,7 +32,7 @@ pub fn select(scores: &[f32], first: usize, best: Out<Match>) -> Result<(), Stri
 
 /// `query` at length 1, for a device kernel. A zero query stays as it is.
 pub fn direction(query: &[f32]) -> Vec<f32> {
-    let length = dot(query, query).sqrt().max(f64::MIN_POSITIVE);
+    let length = products(query, query).0.sqrt().max(f64::MIN_POSITIVE);
     query.iter().map(|value| (f64::from(*value) / length) as f32).collect()
 }
 
@@ -71,11 +71,13 @@ pub fn not_finite(row: usize) -> String {
 }
 
 fn score_rows(rows: &[f32], first: usize, query: &[f32]) -> Vec<Match> {
-    let query_square = dot(query, query);
-    let cosine = |row| match (dot(row, query), dot(row, row) * query_square) {
+    let (query_square, _) = products(query, query);
+    let cosine = |row| match products(row, query) {
         (0.0, _) => 0.0,
         // Dividing once, before the square root, gives multiples of a row exactly equal scores.
-        (dot, squares) => (dot * dot / squares).sqrt().copysign(dot).clamp(-1.0, 1.0),
+        (dot, square) => {
+            (dot * dot / (square * query_square)).sqrt().copysign(dot).clamp(-1.0, 1.0)
+        }
     };
     numbered(rows.chunks_exact(query.len()).map(cosine), first)
 }
@@ -84,9 +86,18 @@ fn numbered(scores: impl Iterator<Item = f64>, first: usize) -> Vec<Match> {
     (first as u64..).zip(scores).map(|(row, score)| Match { row, score }).collect()
 }
 
-/// In `f64`, where no products of finite `f32` values overflow or vanish.
-fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum()
+/// The dot products of `row` with `query` and with itself. They are in `f64`, where no products of
+/// finite `f32` values overflow or vanish.
+fn products(mut row: &[f32], mut query: &[f32]) -> (f64, f64) {
+    let (mut dot, mut square) = (0.0, 0.0);
+    // Patterns, unlike iterators, are quick in a debug build too.
+    while let ([value, values @ ..], [factor, factors @ ..]) = (row, query) {
+        let value = *value as f64;
+        dot += value * *factor as f64;
+        square += value * value;
+        (row, query) = (values, factors);
+    }
+    (dot, square)
 }
 
 fn keep_best_if_finite(matches: Vec<Match>, best: Out<Match>) -> Result<(), String> {

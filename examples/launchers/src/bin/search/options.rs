@@ -9,9 +9,9 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "search", version, allow_negative_numbers = true)]
 pub struct Options {
-    /// A safetensors or .npy file. Without one, a generated matrix is searched and checked
+    /// A .npy, .npz or safetensors file, or a model's folder or index. Without one, a generated matrix is searched and checked
     pub file: Option<PathBuf>,
-    /// The tensor to search, if a safetensors file holds several matrices
+    /// The tensor to search, if there are several usable matrices
     #[arg(long, value_name = "NAME", requires = "file")]
     pub tensor: Option<String>,
     /// The query row, counted from 0

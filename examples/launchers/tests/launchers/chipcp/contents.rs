@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
 use chipfork_examples::copy::{self, FileCopy};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::{Scratch, noise};
 use crate::{deadline, fails, pocl_environments, succeeds};
@@ -44,12 +45,28 @@ fn a_copy_through_an_opencl_device_is_exact() {
 
 #[test]
 fn a_file_over_2_gib_is_copied_in_bounded_memory() {
-    let (scratch, size, mark) = (Scratch::new(), (1 << 31) + 12_345, noise(9000));
-    let source = scratch.sparse("source", size);
+    let (scratch, size, mark) = (Scratch::new(), (1 << 31) + 23_456, noise(9000));
+    // Reading its holes takes no memory, where a disk's would fill the page cache.
+    let source = File::from(memfd_create("source", MemfdFlags::CLOEXEC).unwrap());
+    source.set_len(size).unwrap();
     let places = [0, 0x7fff_f000 - 100, size - 9000];
     places.iter().for_each(|place| source.write_all_at(&mark, *place).unwrap());
-    succeeds(&mut scratch.shell(r#"ulimit -d 131072; "$0" source copy; cmp source copy"#));
-    assert_eq!(fs::metadata(scratch.path("copy")).unwrap().len(), size);
+    succeeds(scratch.shell(r#"ulimit -d 131072; "$0" /dev/stdin copy"#).stdin(source));
+
+    let copy = File::open(scratch.path("copy")).unwrap();
+    assert_eq!(copy.metadata().unwrap().len(), size);
+    let (zeros, mut buffer, mut next) = (vec![0; 1 << 18], vec![0; 1 << 18], 0);
+    let mut expect = |place, bytes: &[u8]| {
+        copy.read_exact_at(&mut buffer[..bytes.len()], place).unwrap();
+        assert!(buffer[..bytes.len()] == *bytes, "at {place}");
+    };
+    for place in places {
+        for start in (next..place).step_by(zeros.len()) {
+            expect(start, &zeros[..zeros.len().min((place - start) as usize)]);
+        }
+        expect(place, &mark);
+        next = place + mark.len() as u64;
+    }
 }
 
 #[test]

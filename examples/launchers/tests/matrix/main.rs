@@ -1,5 +1,8 @@
 //! Reading matrices. The fixtures in `data/matrix` are written by `data/generate.py`.
 
+mod npz;
+mod sharded;
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::ops::Range;
@@ -89,6 +92,25 @@ fn every_range_of_every_layout_reads_the_saved_values() {
             for range in (0..=5).flat_map(|start| (start..=5).map(move |end| start..end)) {
                 let values = matrix.read_rows(range.clone()).unwrap();
                 assert_eq!(values, fixture_rows(range), "{name}");
+            }
+        }
+    });
+}
+
+#[test]
+fn integers_of_every_width_sign_and_order_keep_their_values() {
+    within_deadline(|| {
+        for (sign, size) in ['i', 'u'].into_iter().flat_map(|s| [1, 2, 4, 8].map(|n| (s, n))) {
+            let count = 1i128 << (8 * size);
+            let lowest = if sign == 'i' { -count / 2 } else { 0 };
+            let expected = [lowest, lowest + count - 1, 1, 2, 3, 4].map(|value| value as f32);
+            let check = |file, name: String| {
+                let matrix = Matrix::open(&fixture(file), Some(&name)).unwrap();
+                assert_eq!(matrix.read_rows(0..2).unwrap(), expected, "{name} in {file}");
+            };
+            check("integers.safetensors", format!("<{sign}{size}C"));
+            for (endian, order) in [('<', 'C'), ('<', 'F'), ('>', 'C'), ('>', 'F')] {
+                check("integers.npz", format!("{endian}{sign}{size}{order}"));
             }
         }
     });
@@ -189,6 +211,7 @@ fn npy_headers_from_python_2_and_other_writers_are_read() {
         let data: Vec<_> = fixture_rows(0..5).into_iter().flat_map(f32::to_le_bytes).collect();
         for header in [
             &npy_header("<f4", "False", "(5L, 3L)"),
+            " {'descr': '<f4',\n 'fortran_order': False,\r\n 'shape': (5, 3)}",
             r#"{"shape":(5,3,),"fortran_order":False,"descr":"<f4"}"#,
         ] {
             let file = npy_with(header, &data);
@@ -228,20 +251,24 @@ fn a_name_picks_its_tensor() {
 fn a_bad_choice_of_tensor_is_explained() {
     within_deadline(|| {
         let model = fixture("model.safetensors");
-        assert_refused(&model, None, "--tensor; the file's 2-D tensors are: wte, ids, layer.0,");
-        assert_refused(&model, None, "layer.5 and 5 more");
-        assert_refused(&model, Some("wpe"), "named \"wpe\"; the file's 2-D tensors are: wte,");
+        assert_refused(&model, None, "--tensor; the usable matrices are: wte, ids, layer.0,");
+        assert_refused(&model, None, "layer.5 and 4 more");
+        assert_refused(&model, Some("wpe"), "named \"wpe\"; the usable matrices are: wte,");
         assert_refused(&model, Some("bias"), "[3]: expected a 2-D matrix, found a 1-D array");
-        assert_refused(&model, Some("ids"), "unsupported dtype I32");
+        assert_refused(&model, Some("mask"), "tensor mask: unsupported dtype BOOL");
         assert_refused(&model, Some("empty"), "has no rows");
         assert_refused(fixture("one-matrix.safetensors"), Some("__metadata__"), "no tensor is");
-        assert_refused(fixture("no-matrix.safetensors"), None, "no 2-D tensor");
+        assert_refused(
+            fixture("no-matrix.safetensors"),
+            None,
+            "no usable matrix; tensor mask: wrong shape",
+        );
         assert_refused(fixture("f32-le-c.npy"), Some("wte"), "leave out --tensor");
     });
 }
 
 #[test]
-fn arrays_that_are_not_float_matrices_are_explained() {
+fn arrays_that_are_not_matrices_of_real_numbers_are_explained() {
     within_deadline(|| {
         for (name, expected) in [
             ("0d.npy", "found a 0-D array"),
@@ -249,7 +276,7 @@ fn arrays_that_are_not_float_matrices_are_explained() {
             ("3d.npy", "wrong shape [5, 3, 1]"),
             ("no-rows.npy", "[0, 3]: the matrix has no rows"),
             ("no-columns.npy", "[5, 0]: the matrix has no columns"),
-            ("int64.npy", "unsupported dtype '<i8' (integers); expected float16,"),
+            ("bool.npy", "unsupported dtype '|b1' (booleans); expected float16,"),
             ("complex64.npy", "'<c8' (complex numbers)"),
             ("object.npy", "pickled Python objects"),
             ("structured.npy", "a structured array"),
@@ -262,7 +289,7 @@ fn arrays_that_are_not_float_matrices_are_explained() {
 #[test]
 fn other_kinds_of_file_are_named() {
     within_deadline(|| {
-        assert_refused(fixture("archive.npz"), None, "zip archive");
+        assert_refused(fixture("checkpoint.pt"), None, "PyTorch checkpoint");
         assert_refused(fixture("list.pickle"), None, "Python pickle");
         let pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n";
         assert_refused(file_with(pointer), None, "Git LFS pointer");
@@ -284,19 +311,25 @@ fn absurd_npy_headers_are_refused() {
         for (shape, expected) in [
             ("(4294967296, 4294967296)", "too large for any file"),
             ("(4611686018427387903, 1)", "too large for any file"),
-            ("(99999999999999999999999, 1)", "is too large"),
+            ("(99999999999999999999999, 1)", "cannot be larger than u64"),
             ("(1000000000, 1000000000)", "truncated"),
-            ("(-1, 1)", "expected a dimension"),
+            ("(-1, 1)", "cannot be negative"),
             ("(1, 1)", "accounts for only"),
-            ("(1, 2), '\x1b[2J': 0", "unknown key"),
-            ("(1, 2)} {", "expected the end"),
-            (&"(".repeat(500_000), "expected a dimension"),
-            (&"{".repeat(500_000), "expected `(`"),
-            (&format!("({})", "1,".repeat(100_000)), "100000-D"),
+            ("(1, 2), \x1b[2J: 0", "invalid .npy header: expected"),
+            ("(1, 2)} {", "invalid .npy header: expected"),
+            (&"(".repeat(500_000), "too deeply nested"),
+            (&"{".repeat(500_000), "too deeply nested"),
+            (&"{".repeat(40), "too deeply nested"),
+            (&format!("({})", "1,".repeat(100_000)), "too long"),
+            (&format!("({})", "1,".repeat(400)), "400-D"),
         ] {
             assert_refused(npy_with(&npy_header("<f4", "False", shape), &[0; 8]), None, expected);
         }
-        assert_refused(npy_with("{'shape': (1, 1)}", &[0; 4]), None, "'descr' is missing");
+        assert_refused(
+            npy_with("{'shape': (1, 1), 'fortran_order': False}", &[0; 4]),
+            None,
+            "missing key 'descr'",
+        );
         assert_refused(file_with(b"\x93NUMPY\x04\x00\0\0\0\0"), None, "unknown version 4.0");
         let huge = file_with(b"\x93NUMPY\x02\x00\xff\xff\xff\xff{");
         grow(&huge, 1 << 32);
