@@ -127,8 +127,18 @@ impl ElementType {
     pub fn check_taken_as<T: Pod>(self, bytes: u64) -> Result<()> {
         match Self::of::<T>() {
             Ok(wanted) if wanted == self => Ok(()),
+            // Apart from the last arm, so that for a number this compiles to one comparison.
+            Ok(wanted) if Self::number_of::<T>().is_some() => Err(self.mismatch(wanted)),
             _ => self.check_rows::<T>(bytes),
         }
+    }
+
+    #[cold]
+    fn mismatch(self, wanted: impl fmt::Display) -> Error {
+        Error::new(
+            Code::TypeMismatch,
+            format!("the kernel takes {wanted}, but {self} was submitted"),
+        )
     }
 
     #[cold]
@@ -142,10 +152,12 @@ impl ElementType {
         });
         let fits = align_of::<T>() as u64 == self.alignment() && size.is_multiple_of(self.size());
         if !(is_array && fits && size > 0) {
-            let wanted =
-                if name.starts_with('[') { name.into() } else { Self::of::<T>()?.to_string() };
-            let message = format!("the kernel takes {wanted}, but {self} was submitted");
-            return Err(Error::new(Code::TypeMismatch, message));
+            let is_any_array = name.starts_with('[');
+            return Err(if is_any_array {
+                self.mismatch(name)
+            } else {
+                self.mismatch(Self::of::<T>()?)
+            });
         }
         if !bytes.is_multiple_of(size) {
             let message = format!("{} elements are not whole rows of {name}", bytes / self.size());
