@@ -31,8 +31,7 @@ pub struct ConfigFile {
 impl ConfigFile {
     pub fn read(path: &Path) -> Result<Self> {
         let read = || {
-            let text = std::fs::read_to_string(path)?;
-            let settings = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+            let settings = parse(&std::fs::read_to_string(path)?)?;
             check_architecture(&settings)?;
             let config = serde_path_to_error::deserialize(resolve_aliases(&settings)?)?;
             let file = Self { config, path: path.into(), settings };
@@ -112,6 +111,14 @@ impl ConfigFile {
             None => format!("{key} is not set (its default is {size})"),
         }
     }
+}
+
+/// Names the key whose value is no JSON, such as the `NaN` that Python writes.
+fn parse(text: &str) -> Result<Settings> {
+    let mut json = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
+    let settings = serde_path_to_error::deserialize(&mut json)?;
+    json.end()?;
+    Ok(settings)
 }
 
 /// Any other value of these keys would need other arithmetic.

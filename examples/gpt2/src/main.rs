@@ -154,8 +154,8 @@ fn generate(
             Some(at) => report.tokens_per_second = (made - 1) as f64 / at.elapsed().as_secs_f64(),
         }
         if let Some(file) = &mut file {
-            let bytes: Vec<_> = logits.into_iter().flat_map(f32::to_le_bytes).collect();
-            file.write_all(&bytes).map_err(logits_failed)?;
+            let bytes: Vec<_> = logits.into_iter().map(f32::to_le_bytes).collect();
+            file.write_all(bytes.as_flattened()).map_err(logits_failed)?;
         }
         let text = decoder.push(rt, token, made == options.tokens)?;
         if !options.json {

@@ -1,6 +1,7 @@
+use std::fmt::Display;
 use std::fs;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::tiny::{POSITIONS, Tiny};
 use crate::{fails, gpt2, run};
@@ -57,7 +58,7 @@ fn a_missing_shard_is_named() {
 fn a_bad_config_is_refused_with_its_key() {
     let tiny = Tiny::new();
     let folder = tiny.save();
-    let refused = |config: Value, words: &[&str]| {
+    let refused = |config: &dyn Display, words: &[&str]| {
         fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         fails(&mut gpt2(&folder, "a", ""), &[&["config.json: "], words].concat());
     };
@@ -84,17 +85,18 @@ fn a_bad_config_is_refused_with_its_key() {
         ("layer_norm_epsilon", json!(-1), "not negative"),
         ("layer_norm_epsilon", json!(1e99), "finite"),
     ] {
-        refused(with(key, value), &[key, message]);
+        refused(&with(key, value), &[key, message]);
     }
     for key in ["n_embd", "n_head", "n_inner", "n_layer", "n_positions", "vocab_size"] {
         for value in [json!(0), json!(-1), json!(u64::MAX), json!(2.5), json!("5"), json!([5])] {
-            refused(with(key, value), &[key]);
+            refused(&with(key, value), &[key]);
         }
         let mut config = tiny.config.clone();
         config.as_object_mut().unwrap().remove(key);
-        refused(config, &[&format!("{key} is not set")]);
+        refused(&config, &[&format!("{key} is not set")]);
     }
-    refused(json!([]), &["expected a map"]);
+    refused(&"[]", &["expected a map"]);
+    refused(&r#"{"layer_norm_epsilon": NaN}"#, &["layer_norm_epsilon"]);
 }
 
 #[test]

@@ -71,7 +71,8 @@ fn read_bytes(mut reader: impl Read, size: u64) -> Result<(Vec<u8>, usize), Caus
         _ => return Err(invalid("it does not start with \\x93NUMPY".to_owned())),
     };
     read_up_to(&mut bytes, text_start)?;
-    let claimed = bytes[length_start..].iter().rfold(0, |high, byte| high << 8 | u64::from(*byte));
+    let claimed =
+        bytes[length_start..].iter().rfold(0, |high, byte| (high << 8) | u64::from(*byte));
     if claimed > HEADER_LIMIT {
         return Err(Cause::HeaderTooLarge { format: FORMAT, claimed, limit: HEADER_LIMIT });
     }

@@ -277,14 +277,13 @@ fn it_runs_under_a_limit_on_addresses_or_names_the_limit() {
 
 #[test]
 fn an_archive_that_cannot_be_unpacked_names_the_way_out() {
-    let mut command = search("");
-    command.env("TMPDIR", "/no/such");
-    fails(command.arg(fixture("compressed.npz")), &["cannot unpack", "TMPDIR"]);
-    let mut command = search("");
-    assert_eq!(
-        Answer::of(command.env("TMPDIR", "/no/such").arg(fixture("stored.npz"))).rows.len(),
-        5
-    );
+    let without_tmpdir = |name| {
+        let mut command = search("");
+        command.env("TMPDIR", "/no/such").arg(fixture(name));
+        command
+    };
+    fails(&mut without_tmpdir("compressed.npz"), &["cannot unpack", "TMPDIR"]);
+    assert_eq!(Answer::of(&mut without_tmpdir("stored.npz")).rows.len(), 5);
 }
 
 #[test]

@@ -97,7 +97,7 @@ fn a_changed_byte_is_refused_or_changes_no_value() {
             let bytes = fs::read(fixture(name)).unwrap();
             let file = file_with(&bytes);
             for (offset, byte) in (0..).zip(bytes) {
-                file.as_file().write_all_at(&[byte ^ 1 << (offset % 8)], offset).unwrap();
+                file.as_file().write_all_at(&[byte ^ (1 << (offset % 8))], offset).unwrap();
                 if let Ok(matrix) = Matrix::open(file.path(), None) {
                     let values = matrix.read_rows(0..5).unwrap();
                     assert_eq!(values, fixture_rows(0..5), "{name}: byte {offset}");
