@@ -65,12 +65,14 @@ pub unsafe trait Device: Send + Sync {
     }
 
     /// Makes the queue of any other stream, whose thread runs only the runtime's own operations.
+    #[doc(hidden)]
     fn side_queue(&self) -> Result<Box<dyn Queue>> {
         self.queue()
     }
 
     /// A queue on the driver's default stream, if it has one. The conformance suite works there, as a
     /// library would.
+    #[doc(hidden)]
     fn default_queue(&self) -> Result<Option<Box<dyn Queue>>> {
         Ok(None)
     }
@@ -110,11 +112,13 @@ pub unsafe trait Device: Send + Sync {
 
     /// Whether the communicator should pass device memory through windows that it makes, and not
     /// through the host. Every chip of a backend must answer alike, even one that has no windows.
+    #[doc(hidden)]
     fn communicates_through_windows(&self) -> bool {
         false
     }
 
     /// Whether its queues can [follow](Queue::follow) each other's fences.
+    #[doc(hidden)]
     fn shares_fences(&self) -> bool {
         false
     }
@@ -202,6 +206,7 @@ pub unsafe trait Queue {
     }
 
     /// A handle for the newest fence that has not been awaited, if [`Device::shares_fences`].
+    #[doc(hidden)]
     fn last_fence(&self) -> Option<usize> {
         None
     }
@@ -212,6 +217,7 @@ pub unsafe trait Queue {
     /// # Safety
     /// The handle is from that queue's [`Self::last_fence`]. That queue lives, and has made no new
     /// fence since it awaited this one.
+    #[doc(hidden)]
     unsafe fn follow(&mut self, fence: usize) -> Result<()> {
         Err(lacks("fences between queues"))
     }

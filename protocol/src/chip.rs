@@ -18,8 +18,10 @@ pub struct ChipInfo {
     /// The number that the driver in its worker has for that device, such as a CUDA ordinal.
     pub device: Option<usize>,
     /// Whether that number was chosen for several chips. Each of them still owns its memory.
+    #[serde(default)]
     pub shares_device: bool,
     /// The identities of the devices whose windows it cannot map, for want of peer access.
+    #[serde(default)]
     pub unreachable: Vec<String>,
     /// Its memory in bytes.
     pub memory: u64,
@@ -30,6 +32,7 @@ pub struct ChipInfo {
     /// What it can do beyond allocations, copies, fills, files and collectives.
     pub capabilities: Capabilities,
     /// The capabilities that its backend has and this machine does not, each with the cause.
+    #[serde(default)]
     pub unavailable: BTreeMap<String, String>,
 }
 

@@ -27,6 +27,7 @@ pub struct RestartPolicy {
     #[doc(hidden)]
     pub hand_over: bool,
     #[doc(hidden)]
+    #[serde(default)]
     pub on_error: bool,
     restarts: u32,
     period: Duration,

@@ -67,7 +67,9 @@ pub use interrupt::set_interrupt_check;
 pub use kernel::{DeviceMut, DeviceRef, DynamicKernel, Json, Kernel, Later, Out, Value, param};
 pub use lifecycle::{Builder, Chip, Events, Runtime, State, Worker};
 pub use memory::{Buffer, PersistentInfo, ReadView, Usage, Window, WindowHandle, WriteView};
-pub use supervisor::{initialised_driver, run_supervisor, supervise};
+#[doc(hidden)]
+pub use supervisor::supervise;
+pub use supervisor::{initialised_driver, run_supervisor};
 pub use tasks::{
     DeviceKernel, FilePosition, Graph, Group, GroupTask, Input, InputValue, Items, LaunchArg,
     Permit, Pool, PoolTask, Recording, Segment, Signal, Stream, Task,

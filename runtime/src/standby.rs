@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 
 use chipfork_protocol::Header;
 
-pub use chipfork_worker::process::{give_way, record};
+#[doc(hidden)]
+pub use chipfork_worker::process::give_way;
+pub use chipfork_worker::process::record;
 
 use crate::engine::after;
 use crate::{Code, Error, Result, Worker, interrupt};

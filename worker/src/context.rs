@@ -172,6 +172,7 @@ impl<'a> Context<'a> {
     }
 
     /// Whether the kernel runs as a step of a graph, where its result is dropped.
+    #[doc(hidden)]
     pub fn is_graph_step(&self) -> bool {
         self.task.inputs.is_some()
     }
@@ -293,6 +294,7 @@ impl<'a> Context<'a> {
 
     /// Whether a buffer, of this task or an earlier one, has yet to be freed. A kernel that caches
     /// what it has made from a buffer learns from this when to let go.
+    #[doc(hidden)]
     pub fn is_live(&self, buffer: BufferId) -> bool {
         self.task.worker.plane.buffers.get(buffer).is_some()
     }

@@ -26,6 +26,7 @@ impl WorkerInfo {
     ///
     /// # Errors
     /// The driver's error, such as an earlier kernel's fault.
+    #[doc(hidden)]
     pub fn finish_library_work(&self) -> Result<()> {
         this_chip().map_or(Ok(()), Chip::finish_library_work)
     }

@@ -30,7 +30,7 @@ fn sender(rank: Option<i64>) -> PyResult<Option<usize>> {
 
 /// The sender, and the number of the caller's elements.
 fn summary(received: Received, width: usize) -> (usize, usize) {
-    (received.source, received.len / width)
+    (received.source, received.count / width)
 }
 
 #[pyclass(frozen, module = "chipfork._native")]

@@ -36,9 +36,9 @@ pub(crate) fn reduce_op(op: &str) -> Result<ReduceOp> {
         "product" => ReduceOp::Product,
         "min" => ReduceOp::Min,
         "max" => ReduceOp::Max,
-        "band" => ReduceOp::BitAnd,
-        "bor" => ReduceOp::BitOr,
-        "bxor" => ReduceOp::BitXor,
+        "bit_and" => ReduceOp::BitAnd,
+        "bit_or" => ReduceOp::BitOr,
+        "bit_xor" => ReduceOp::BitXor,
         _ => {
             let names = "sum, avg, product, min, max, band, bor or bxor";
             return Err(invalid(format!("{op:?} is not {names}")));

@@ -48,7 +48,7 @@ impl Pool {
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        blocking(py, || self.0.wait_ready(Duration::MAX))
+        blocking(py, || self.0.wait_idle(Duration::MAX))
     }
 }
 

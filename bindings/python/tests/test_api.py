@@ -8,6 +8,7 @@ from pathlib import Path
 import chipfork
 import chipfork.run
 import chipfork.torch
+from chipfork._launcher import options
 
 LISTING = Path(__file__).parents[3] / "api" / "python.txt"
 CONSTRUCTED = (
@@ -78,7 +79,8 @@ def public_items():
 
 
 def test_the_api_is_as_listed():
-    lines = [line for line, _ in public_items()]
+    flags = [" ".join(action.option_strings) for action in options._parser()._actions]
+    lines = [line for line, _ in public_items()] + [f"chipfork-run {flag}" for flag in flags]
     if "CHIPFORK_WRITE_API" in os.environ:
         LISTING.write_text("".join(f"{line}\n" for line in lines))
     advice = "if this change is meant and breaks no caller, run this test with CHIPFORK_WRITE_API=1"

@@ -36,7 +36,8 @@ def test_every_collective_gives_each_rank_its_part(rt):
             call(result := np.array(start))
             seen[name] = result.tolist()
         sent, received = ([0, 2], [0, 1]) if comm.rank == 0 else ([1, 1], [2, 1])
-        comm.all_to_all(own, uneven := np.zeros(sum(received), int), sent, received)
+        uneven = np.zeros(sum(received), int)
+        comm.all_to_all(own, uneven, source_counts=sent, destination_counts=received)
         comm.barrier()
         return seen | {"uneven": uneven.tolist()}
 
@@ -165,7 +166,7 @@ def test_bad_arguments_are_refused_and_break_nothing(rt):
             ("ACCESS_DENIED", "read-only", lambda: comm.recv(b"text")),
             ("NOT_SUPPORTED", "byte order", lambda: comm.all_reduce(x.astype(">f8"))),
             ("NOT_SUPPORTED", "Python objects", lambda: comm.broadcast(x.astype(object))),
-            ("NOT_SUPPORTED", "BitOr", lambda: comm.all_reduce(x, "bor")),
+            ("NOT_SUPPORTED", "BitOr", lambda: comm.all_reduce(x, "bit_or")),
             ("TYPE_MISMATCH", "f64", lambda: comm.all_gather(x, np.ones(4, "int64"))),
             ("INVALID_ARGUMENT", "list", lambda: comm.all_reduce([1.0])),
             ("INVALID_ARGUMENT", "mean", lambda: comm.all_reduce(x, "mean")),

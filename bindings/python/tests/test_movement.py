@@ -84,7 +84,7 @@ def test_collectives(rt, dtype):
     [
         ("bool", "sum", [True, True], True),
         ("uint8", "avg", [200, 255], 227),
-        ("int16", "bxor", [-1, 5], -6),
+        ("int16", "bit_xor", [-1, 5], -6),
         ("complex64", "product", [1 + 2j, 3 + 4j], -5 + 10j),
         ("complex128", "sum", [1 + 2j, 3 + 4j], 4 + 6j),
     ],
@@ -105,7 +105,7 @@ def test_bad_collectives_are_refused(rt):
         ("INVALID_ARGUMENT", lambda: group.all_reduce(odd, "mean")),
         ("INVALID_ARGUMENT", lambda: group.all_reduce([odd[0], odd[1][1:]])),
         ("INVALID_ARGUMENT", lambda: group.all_to_all(odd, group.vmm_windows(3, "int32"))),
-        ("NOT_SUPPORTED", lambda: group.all_reduce(group.vmm_windows(1, "float32"), "bor")),
+        ("NOT_SUPPORTED", lambda: group.all_reduce(group.vmm_windows(1, "float32"), "bit_or")),
         ("TYPE_MISMATCH", lambda: group.all_gather(small, odd)),
         ("INVALID_ARGUMENT", lambda: group.submit(abs, chipfork.per_rank([1]))),
         ("INVALID_ARGUMENT", lambda: rt.chips[0].submit(abs, chipfork.per_rank([1]))),

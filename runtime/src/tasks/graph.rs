@@ -49,6 +49,7 @@ impl Runtime {
 
     /// Runs `work`, whose tasks run at once even if this thread is recording: for a library's own
     /// tasks, which are no part of its caller's graph.
+    #[doc(hidden)]
     pub fn unrecorded<T>(&self, work: impl FnOnce() -> T) -> T {
         self.core.unrecorded(work)
     }

@@ -149,7 +149,7 @@ impl Pool {
     ///
     /// # Errors
     /// `DEADLINE_EXCEEDED` after `timeout`. The tasks then go on.
-    pub fn wait_ready(&self, timeout: Duration) -> Result<()> {
+    pub fn wait_idle(&self, timeout: Duration) -> Result<()> {
         self.handle.wait(after(timeout))
     }
 }
@@ -197,6 +197,7 @@ impl<R> PoolTask<R> {
     }
 
     /// Whether a worker has started it, and it has not ended.
+    #[doc(hidden)]
     pub fn is_running(&self) -> bool {
         self.receipt.is_running()
     }

@@ -20,7 +20,7 @@ fn long_messages_cross_each_other_and_a_collective() {
             [2, 1, 0].map(|tag| (tag, comm.irecv(vec![0u32; LONG + 1], None, tag as u32)));
         for (tag, request) in receives {
             let (data, received) = request?.finish()?;
-            assert_eq!((received.source, received.len), (1 - rank, LONG));
+            assert_eq!((received.source, received.count), (1 - rank, LONG));
             assert!(data[..LONG] == pattern(LONG, 1 - rank + tag));
         }
         sends.into_iter().try_for_each(|request| request?.wait().map(drop))
@@ -62,7 +62,7 @@ fn more_short_messages_than_a_pipe_holds_reach_a_rank_at_a_barrier_in_order() {
         context.barrier()?;
         for len in lens.filter(|_| context.rank() == 1) {
             let mut data = vec![0u32; len];
-            assert_eq!(comm.recv(&mut data, 0, 0)?.len, len);
+            assert_eq!(comm.recv(&mut data, 0, 0)?.count, len);
             assert!(data == pattern(len, len));
         }
         Ok(())

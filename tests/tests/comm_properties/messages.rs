@@ -35,7 +35,7 @@ impl Message {
     }
 
     fn check(self, data: &[u32], received: Received) {
-        assert_eq!((received.source, received.len), (self.from, self.len), "{self:?}");
+        assert_eq!((received.source, received.count), (self.from, self.len), "{self:?}");
         assert!(data[..self.len] == self.contents(), "{self:?} has other contents");
         assert!(data[self.len..].iter().take(3).all(|word| *word == UNWRITTEN), "{self:?}");
     }

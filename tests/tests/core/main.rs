@@ -22,6 +22,7 @@ mod registry;
 mod replay;
 mod rows;
 mod rules;
+mod saved;
 mod sizes;
 mod start;
 mod state;

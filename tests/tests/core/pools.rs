@@ -42,7 +42,7 @@ fn short_tasks_never_stay_behind_a_long_one_even_if_nobody_waits() {
         long.await_arrivals(1);
         assert!(held.is_running() && !held.cancel());
         long.open();
-        pool.wait_ready(PATIENCE).unwrap();
+        pool.wait_idle(PATIENCE).unwrap();
         assert_eq!(counter.arrivals(), 600);
         tasks.into_iter().for_each(|task| task.unwrap().wait().unwrap());
     }

@@ -23,7 +23,7 @@ pub struct Received {
     /// The sender's rank in the communicator.
     pub source: usize,
     /// The number of elements.
-    pub len: usize,
+    pub count: usize,
 }
 
 /// With the other end's index in the communicator.
@@ -91,7 +91,7 @@ impl Transfer {
     #[inline]
     fn received(&self, Finished { from, bytes }: Finished) -> Result<Received> {
         let source = team_of(self.subset.as_deref(), &self.session)?.index_of(from);
-        Ok(Received { source, len: (bytes / self.envelope.element.size()) as usize })
+        Ok(Received { source, count: (bytes / self.envelope.element.size()) as usize })
     }
 
     /// What it moved. That is forgotten if this `is_last` to ask.

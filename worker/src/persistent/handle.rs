@@ -93,8 +93,8 @@ impl<T: Pod> Persistent<T> {
         store.worker.plane.persistent.is_filled(*row, *buffer)
     }
 
-    /// Marks it as completely written. On CUDA and HIP it first waits for all of the chip's streams.
-    /// On another backend, first finish any work on it that you have queued.
+    /// Marks it as completely written. On CUDA and HIP it first waits for all of the chip's streams,
+    /// and a fault there ends the worker. On another backend, first finish any work on it that you have queued.
     pub fn mark_filled(&self) {
         let worker = self.mapped.lease.store.worker;
         if let Some(chip) = worker.chip.as_ref().filter(|_| worker.fork_guard.is_original()) {

@@ -24,6 +24,7 @@ from ._group import Group
 from ._items import Items
 from ._persistent import Persistent
 from ._recording import Input
+from ._recovery import Recovery
 from ._remote import Remote
 from ._runtime import Event, Events, Runtime, inspect, list_chips
 from ._shared import Shared
@@ -50,6 +51,7 @@ __all__ = [
     "Items",
     "Persistent",
     "Received",
+    "Recovery",
     "Remote",
     "Request",
     "Runtime",

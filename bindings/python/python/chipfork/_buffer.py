@@ -87,21 +87,21 @@ class Buffer(_native.Exporter):
         self._native.download(_layout.bytes_of(array))
         return array
 
-    def download(self, out: Any) -> None:
+    def download(self, destination: Any) -> None:
         """As `to_numpy`, into a NumPy array or a PyTorch tensor.
 
         Raises `INVALID_ARGUMENT` for another shape, and `TYPE_MISMATCH` for another dtype.
         """
-        if _values.is_tensor(out):
-            _values.check_dense(out)
-        elif not isinstance(out, _layout.numpy().ndarray):
-            raise invalid(f"a {type(out).__name__} is no NumPy array or PyTorch tensor")
-        if out.shape != self._shape:
-            raise invalid(f"{self!r} cannot fill an array of the shape {tuple(out.shape)}")
-        is_native = getattr(out.dtype, "isnative", True)
-        if _values.dtype_name(out) != self._dtype_name or not is_native:
-            raise Error("TYPE_MISMATCH", f"{self!r} cannot fill an array of {out.dtype}")
-        _values.overwrite(out, self._native.download)
+        if _values.is_tensor(destination):
+            _values.check_dense(destination)
+        elif not isinstance(destination, _layout.numpy().ndarray):
+            raise invalid(f"a {type(destination).__name__} is no NumPy array or PyTorch tensor")
+        if destination.shape != self._shape:
+            raise invalid(f"{self!r} cannot fill an array of the shape {tuple(destination.shape)}")
+        is_native = getattr(destination.dtype, "isnative", True)
+        if _values.dtype_name(destination) != self._dtype_name or not is_native:
+            raise Error("TYPE_MISMATCH", f"{self!r} cannot fill an array of {destination.dtype}")
+        _values.overwrite(destination, self._native.download)
 
     def upload(self, values: ArrayLike) -> None:
         """Waits for the tasks that use it, and overwrites it with an array, a tensor or a list.

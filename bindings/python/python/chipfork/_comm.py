@@ -122,6 +122,7 @@ class Communicator:
         self,
         source: Any,
         destination: Any,
+        *,
         source_counts: Sequence[int] | None = None,
         destination_counts: Sequence[int] | None = None,
     ) -> None:

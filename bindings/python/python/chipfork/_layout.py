@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
-Op = Literal["sum", "avg", "product", "min", "max", "band", "bor", "bxor"]
+Op = Literal["sum", "avg", "product", "min", "max", "bit_and", "bit_or", "bit_xor"]
 
 _MAX_BYTES = 2**63 - 1
 DLPACK_HOST = (1, 0)

@@ -21,15 +21,18 @@ def is_in_event_loop() -> bool:
 
 
 class Recovery(Future[list[int]]):
-    """Its value is the ranks that were rebuilt. It can be awaited, and cannot be cancelled."""
+    """What `Remote.recover` returns. Its value is the ranks that were rebuilt.
 
-    is_awaited = False
+    It can be awaited, and cannot be cancelled.
+    """
+
+    _is_awaited = False
 
     def __init__(self) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
 
-    def start(self, work: Callable[[], list[int]]) -> None:
+    def _start(self, work: Callable[[], list[int]]) -> None:
         def run() -> None:
             try:
                 self.set_result(work())
@@ -41,5 +44,5 @@ class Recovery(Future[list[int]]):
     def __await__(self) -> Generator[Any, None, list[int]]:
         import asyncio
 
-        self.is_awaited = True
+        self._is_awaited = True
         return asyncio.wrap_future(self).__await__()

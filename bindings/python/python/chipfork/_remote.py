@@ -152,11 +152,11 @@ class RemoteObject:
         if recovery is None:
             return
         is_needed = any(map(self.is_replaced, ranks))
-        if is_needed and not (recovery.is_awaited and is_in_event_loop()):
+        if is_needed and not (recovery._is_awaited and is_in_event_loop()):
             recovery.exception()
         if not recovery.done():
             return
-        is_unseen = not recovery.is_awaited and recovery.exception() is not None
+        is_unseen = not recovery._is_awaited and recovery.exception() is not None
         if self.recovery is recovery and (is_needed or not is_unseen):
             self.recovery = None
         if is_needed and is_unseen:
@@ -368,7 +368,7 @@ class Remote:
         """
         remote_object, recovery = self._object, Recovery()
         if is_in_event_loop() and remote_object.replaced_ranks():
-            recovery.start(remote_object.recover)
+            recovery._start(remote_object.recover)
             remote_object.recovery = recovery
         else:
             recovery.set_result([] if is_in_event_loop() else remote_object.recover())

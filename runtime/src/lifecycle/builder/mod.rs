@@ -245,6 +245,7 @@ impl Builder {
     /// default they go to `tracing`, or to stderr if no subscriber takes them.
     ///
     /// An allocation warns, once, if host buffers outgrow the control group's memory limit.
+    #[doc(hidden)]
     pub fn on_warning(mut self, handler: fn(&str) -> Result<()>) -> Self {
         self.on_warning = handler;
         self

@@ -14,8 +14,11 @@ from ._work import Work
 
 T = TypeVar("T")
 
-_NAMES = "sum", "avg", "product", "min", "max", "band", "bor", "bxor"
-_OPS = {hash(dist.ReduceOp(getattr(dist.ReduceOp, name.upper()))): name for name in _NAMES}
+_NAMES = "sum", "avg", "product", "min", "max", "bit_and", "bit_or", "bit_xor"
+_OPS = {
+    hash(dist.ReduceOp(getattr(dist.ReduceOp, name.replace("bit_", "b").upper()))): name
+    for name in _NAMES
+}
 """An operation's hash is its number, and is far quicker to get than its `op`."""
 
 
