@@ -305,7 +305,7 @@ pub unsafe fn reduce_on(
             Ok(())
         } else if is_for_backend {
             queue.reduce(sources, destination, element, op)
-        } else if sources.iter().chain([&destination]).all(|span| span.region.host != 0) {
+        } else if sources.iter().chain([&destination]).all(|span| span.is_on_host()) {
             queue.finish()?;
             reduce::reduce(sources, destination, element, op)
         } else {

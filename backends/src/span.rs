@@ -63,13 +63,29 @@ impl Span {
         Self { region: self.region, offset: self.offset + offset, len }
     }
 
+    /// As much of the `len` bytes from `offset` on as it has.
+    #[doc(hidden)]
+    #[inline]
+    #[must_use]
+    pub fn clip(self, offset: u64, len: u64) -> Self {
+        let offset = offset.min(self.len);
+        Self::at(self.region, self.offset + offset, len.min(self.len - offset))
+    }
+
+    /// Whether the CPU can address it.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_on_host(self) -> bool {
+        self.region.host != 0
+    }
+
     /// Its first byte.
     ///
     /// # Errors
     /// `NOT_SUPPORTED` if the CPU cannot address it.
     #[inline]
     pub fn host_pointer(self) -> Result<*mut u8> {
-        if self.region.host == 0 {
+        if !self.is_on_host() {
             let message =
                 "the CPU cannot address this chip's memory; copy it to a host backing first";
             return Err(Error::unsupported("host access to device memory", message));

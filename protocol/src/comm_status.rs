@@ -49,7 +49,7 @@ pub struct CommStatus {
     /// The session, how it ended, the hook's state, and the task that is asked to report.
     state: SharedSlice<[AtomicU64; 4]>,
     activity: SharedSlice<AtomicU64>,
-    /// The moment at which it holds, the awaited ranks, and whether it is certain.
+    /// The version at which it holds, the awaited ranks, and whether it is certain.
     stall: SharedSlice<[AtomicU64; 3]>,
     /// The task, and the missing chips.
     wait: SharedSlice<[AtomicU64; 2]>,
@@ -154,13 +154,13 @@ impl CommStatus {
         self.activity[0].load(Ordering::SeqCst)
     }
 
-    /// Publishes a stall. It holds at `moment`: the session's key plus all its ranks' activity.
-    pub fn set_stall(&self, moment: u64, stall: Stall) {
+    /// Publishes a stall. It holds at `version`: the session's key plus all its ranks' activity.
+    pub fn set_stall(&self, version: u64, stall: Stall) {
         let [at, awaited, is_certain] = &self.stall[0];
         at.store(0, Ordering::SeqCst);
         awaited.store(stall.awaited, Ordering::SeqCst);
         is_certain.store(stall.is_certain.into(), Ordering::SeqCst);
-        at.store(moment, Ordering::SeqCst);
+        at.store(version, Ordering::SeqCst);
     }
 
     /// Withdraws it.
@@ -168,12 +168,12 @@ impl CommStatus {
         self.stall[0][0].store(0, Ordering::SeqCst);
     }
 
-    /// The rank's stall, if it holds at `moment`.
-    pub fn stall(&self, moment: u64) -> Option<Stall> {
+    /// The rank's stall, if it holds at `version`.
+    pub fn stall(&self, version: u64) -> Option<Stall> {
         let read = |index: usize| self.stall[0][index].load(Ordering::SeqCst);
         let stall =
-            (read(0) == moment).then(|| Stall { awaited: read(1), is_certain: read(2) != 0 });
-        stall.filter(|_| read(0) == moment)
+            (read(0) == version).then(|| Stall { awaited: read(1), is_certain: read(2) != 0 });
+        stall.filter(|_| read(0) == version)
     }
 
     /// Says where task `number` waits.

@@ -111,7 +111,7 @@ impl ElementType {
 
     /// Whether `len` bytes from address `start` are whole, aligned elements.
     #[inline(always)]
-    pub(crate) fn tiles(self, start: u64, len: u64) -> bool {
+    pub(crate) fn is_whole_and_aligned(self, start: u64, len: u64) -> bool {
         let mask = self.alignment() - 1;
         if self.0 & (RECORD | COMPLEX) == 0 {
             (start | len) & mask == 0

@@ -121,7 +121,8 @@ fn first_breach(
         return Some(Breach::Element);
     }
     // Every base is aligned for every element, but for an adopted one, whose address is known.
-    (!arg.element.tiles(entry.address + arg.offset, arg.len)).then_some(Breach::Alignment)
+    (!arg.element.is_whole_and_aligned(entry.address + arg.offset, arg.len))
+        .then_some(Breach::Alignment)
 }
 
 #[cold]

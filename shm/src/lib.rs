@@ -21,6 +21,7 @@ mod pipe;
 mod prefetch;
 mod ring;
 mod socket;
+mod stat;
 mod sync;
 mod timeline;
 mod view;
@@ -38,6 +39,7 @@ pub use mapping::{Mapping, Protection, page_size};
 pub use pipe::BytePipe;
 pub use ring::{Ring, Slot};
 pub use socket::{Frame, MAX_FRAME_BYTES, Socket};
+pub use stat::stat_field;
 pub use timeline::{CELL_WORDS, Completion, INLINE_BYTES, Timeline};
 pub use view::{Carver, Shareable, SharedSlice};
 pub use wait::{

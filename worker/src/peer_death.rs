@@ -6,15 +6,12 @@
 use std::time::{Duration, Instant};
 
 use chipfork_protocol::{Command, Status, TaskId, WorkerStatus};
-use chipfork_shm::{Completion, sleep_until};
+use chipfork_shm::{Completion, sleep_until, stat_field};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
 use crate::handle::TaskHandle;
 
-/// Linux's flag for a thread that has begun to exit. It is set before the process's descriptors
-/// are closed, and stays set in a zombie.
-const PF_EXITING: u32 = 0x4;
 /// No bell is rung when a worker is replaced, so a waiter polls for that.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -53,13 +50,11 @@ fn has_died(task: TaskHandle<'_>, peer: TaskId) -> bool {
 /// Whether the process has begun to exit, or is gone. False where `/proc` does not tell.
 fn is_exiting(pid: u32) -> bool {
     let Some(process) = Pid::from_raw(pid as i32) else { return false };
-    let flags = std::fs::read(format!("/proc/{pid}/stat")).ok().and_then(|stat| {
-        // The flags are the seventh field after the name, which may hold any byte.
-        let fields = stat.rsplit(|byte| *byte == b')').next()?;
-        std::str::from_utf8(fields).ok()?.split_whitespace().nth(6)?.parse::<u32>().ok()
-    });
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    let flags = stat_field(&stat, 9).and_then(|text| text.parse::<i64>().ok());
+    // The flag is set before the process's descriptors are closed, and stays set in a zombie.
     flags.map_or_else(
         || test_kill_process(process) == Err(Errno::SRCH),
-        |flags| flags & PF_EXITING != 0,
+        |flags| flags & i64::from(libc::PF_EXITING) != 0,
     )
 }

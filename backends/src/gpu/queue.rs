@@ -103,10 +103,6 @@ impl GpuQueue {
     }
 }
 
-fn is_on_host(span: Span) -> bool {
-    span.region.host != 0
-}
-
 /// The widest word of which `pattern` is a repetition, among those that a memset at `start` takes.
 fn memset_word(pattern: &[u8], start: Address) -> Option<&[u8]> {
     let repeats = |word: &&[u8]| pattern.chunks(word.len()).all(|part| part == *word);
@@ -117,7 +113,7 @@ fn memset_word(pattern: &[u8], start: Address) -> Option<&[u8]> {
 // SAFETY: all work goes to one in-order stream, or is done on the CPU once that has finished.
 unsafe impl Queue for GpuQueue {
     unsafe fn copy(&mut self, source: Span, destination: Span) -> Result<()> {
-        let (from_host, to_host) = (is_on_host(source), is_on_host(destination));
+        let (from_host, to_host) = (source.is_on_host(), destination.is_on_host());
         if from_host && (to_host || self.writes_host) {
             self.finish()?;
         }
@@ -181,7 +177,7 @@ unsafe impl Queue for GpuQueue {
     }
 
     unsafe fn fill(&mut self, destination: Span, pattern: &[u8]) -> Result<()> {
-        if is_on_host(destination) {
+        if destination.is_on_host() {
             self.finish()?;
             // SAFETY: the caller's promise.
             return unsafe { HostQueue.fill(destination, pattern) };
@@ -209,7 +205,7 @@ unsafe impl Queue for GpuQueue {
         element: ElementType,
         op: ReduceOp,
     ) -> Result<bool> {
-        if sources.iter().chain([&destination]).any(|span| is_on_host(*span)) {
+        if sources.iter().chain([&destination]).any(|span| span.is_on_host()) {
             return Ok(false);
         }
         let Some(launch) = Launch::new(sources, destination, element, op) else { return Ok(false) };
@@ -227,7 +223,7 @@ unsafe impl Queue for GpuQueue {
     ) -> Result<()> {
         let kernel: &Kernel = kernel.downcast_ref().ok_or_else(|| Error::malformed("kernel"))?;
         self.writes_host |= parameters.iter().any(|parameter| {
-            matches!(*parameter, Parameter::Buffer(span, access) if is_on_host(span) && access != Access::Read)
+            matches!(*parameter, Parameter::Buffer(span, access) if span.is_on_host() && access != Access::Read)
         });
         // SAFETY: the caller's promise.
         unsafe { kernel.launch(self.stream.handle, grid, parameters) }

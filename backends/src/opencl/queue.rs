@@ -80,7 +80,7 @@ impl OpenClQueue {
 
     /// Whether the CPU can work on these spans now, without overtaking a command.
     fn is_for_cpu(&self, spans: &[Span]) -> bool {
-        self.is_idle() && spans.iter().all(|span| span.region.host != 0)
+        self.is_idle() && spans.iter().all(|span| span.is_on_host())
     }
 
     fn track(&mut self, queued: Result<cl_event, cl_int>, action: &str) -> Result<()> {
@@ -135,7 +135,7 @@ impl OpenClQueue {
         let buffer = match part {
             Some(part) => part,
             // SAFETY: the caller's promise.
-            None if self.driver.in_place && span.region.host != 0 => unsafe {
+            None if self.driver.in_place && span.is_on_host() => unsafe {
                 memory::wrap(&self.driver.context, span.host_pointer()?, span.len, access)?
             },
             None => {
@@ -310,7 +310,7 @@ unsafe impl Queue for OpenClQueue {
         op: ReduceOp,
     ) -> Result<bool> {
         // Data that is all on the host is better reduced there, and uploaded once.
-        if destination.region.host != 0 || sources.iter().all(|span| span.region.host != 0) {
+        if destination.is_on_host() || sources.iter().all(|span| span.is_on_host()) {
             return Ok(false);
         }
         let Some(launch) = Launch::new(sources, destination, element, op) else { return Ok(false) };

@@ -1519,7 +1519,7 @@ chipfork_status chipfork_task_stop(const struct chipfork_task *task);
 // ranks, whose replies and items are dropped. Their failures come out of `chipfork_sync` or
 // `chipfork_close`. No other thread may be using the handle. Gives `INVALID_ARGUMENT` while a
 // callback or descriptor waits for the task.
-chipfork_status chipfork_task_select_rank(struct chipfork_task *task, uint32_t rank);
+chipfork_status chipfork_task_result_of(struct chipfork_task *task, uint32_t rank);
 
 // Frees the handle. The task goes on; but if it emits items and they have no reader, its kernel
 // is told to stop.

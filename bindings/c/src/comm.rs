@@ -127,12 +127,12 @@ fn rank_or_any(rank: u32) -> Option<usize> {
     (rank != CHIPFORK_ANY_RANK).then_some(rank as usize)
 }
 
-fn report(outcome: Received, sender: Option<&mut u32>, received: Option<&mut usize>) {
-    if let Some(sender) = sender {
-        *sender = outcome.source as u32;
+fn report(outcome: Received, source: Option<&mut u32>, received: Option<&mut usize>) {
+    if let Some(source) = source {
+        *source = outcome.source as u32;
     }
     if let Some(received) = received {
-        *received = outcome.len;
+        *received = outcome.count;
     }
 }
 
@@ -360,7 +360,7 @@ pub unsafe extern "C" fn chipfork_comm_send(
 }
 
 /// Receives a message from rank `from`, or `CHIPFORK_ANY_RANK`, into the start of `data`. Stores its
-/// `sender` and the number of elements `received`; either may be NULL. Gives `INVALID_PROGRAM` if the
+/// `source` and the number of elements `received`; either may be NULL. Gives `INVALID_PROGRAM` if the
 /// message is longer, or has other elements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn chipfork_comm_recv(
@@ -369,14 +369,14 @@ pub unsafe extern "C" fn chipfork_comm_recv(
     element: chipfork_element,
     from: u32,
     tag: u32,
-    sender: Option<&mut u32>,
+    source: Option<&mut u32>,
     received: Option<&mut usize>,
 ) -> chipfork_status {
     guard(|| {
         let (comm, data, element) = operands(comm, data, element)?;
         // SAFETY: the API's contract.
         unsafe { comm.recv_span(data, element, rank_or_any(from), tag) }
-            .map(|outcome| report(outcome, sender, received))
+            .map(|outcome| report(outcome, source, received))
     })
 }
 
@@ -421,10 +421,10 @@ pub unsafe extern "C" fn chipfork_comm_irecv(
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_request_wait(
     request: Option<&chipfork_request>,
-    sender: Option<&mut u32>,
+    source: Option<&mut u32>,
     received: Option<&mut usize>,
 ) -> chipfork_status {
-    guard(|| required(request, "request")?.inner.wait().map(|it| report(it, sender, received)))
+    guard(|| required(request, "request")?.inner.wait().map(|it| report(it, source, received)))
 }
 
 /// Says at once whether the request is over. If it has failed, this gives its error.

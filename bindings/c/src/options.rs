@@ -36,7 +36,7 @@ pub struct chipfork_variable {
 
 /// The CPUs that one worker, its replacements and its standbys run on.
 #[repr(C)]
-pub struct chipfork_affinity {
+pub struct chipfork_worker_cpus {
     /// The worker.
     pub worker: chipfork_worker_id,
     /// Its CPUs, as Linux numbers them.
@@ -101,9 +101,9 @@ pub struct chipfork_options {
     /// The path for a timeline of every task, which Perfetto opens. It is whole after the close.
     pub trace: *const c_char,
     /// The workers that are pinned to CPUs.
-    pub affinity: *const chipfork_affinity,
+    pub worker_cpus: *const chipfork_worker_cpus,
     /// Their number.
-    pub affinity_count: usize,
+    pub worker_cpus_count: usize,
     /// 1 to fork each worker's successor ahead. It opens its chip and runs the hook when it takes over.
     pub standby: u64,
     /// 1 if a rank's error in a group task restarts the group before its next task.
@@ -191,8 +191,8 @@ impl chipfork_options {
                     None => builder.env(name, value),
                 };
             }
-            for pinned in array(self.affinity, self.affinity_count, "affinity")? {
-                let cpus = array(pinned.cpus, pinned.cpu_count, "affinity.cpus")?;
+            for pinned in array(self.worker_cpus, self.worker_cpus_count, "worker_cpus")? {
+                let cpus = array(pinned.cpus, pinned.cpu_count, "worker_cpus.cpus")?;
                 builder =
                     builder.worker_cpus(pinned.worker.id()?, cpus.iter().map(|it| *it as usize));
             }

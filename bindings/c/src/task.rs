@@ -18,7 +18,7 @@ use crate::status::chipfork_status;
 /// Submitted work, on a stream or a group. It ends exactly once. Pass NULL for a function's `task`
 /// to take no handle; a failure then comes out of `chipfork_sync` or `chipfork_close`.
 pub struct chipfork_task {
-    /// `None` only within `chipfork_task_select_rank`.
+    /// `None` only within `chipfork_task_result_of`.
     inner: Option<AnyTask>,
     /// Each rank's reply, kept so that C can borrow it.
     replies: OnceLock<Vec<Vec<u8>>>,
@@ -98,7 +98,7 @@ impl chipfork_task {
         if rank < size { Ok(()) } else { Err(no_rank(rank, size)) }
     }
 
-    fn select_rank(&mut self, rank: usize) -> Result<()> {
+    fn result_of(&mut self, rank: usize) -> Result<()> {
         self.check_rank(rank)?;
         self.inner = match self.inner.take() {
             Some(AnyTask::Collective(task)) => Some(AnyTask::Nothing(task.result_of(rank)?)),
@@ -238,7 +238,7 @@ pub extern "C" fn chipfork_task_stop(task: Option<&chipfork_task>) -> chipfork_s
 /// `chipfork_close`. No other thread may be using the handle. Gives `INVALID_ARGUMENT` while a
 /// callback or descriptor waits for the task.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn chipfork_task_select_rank(
+pub unsafe extern "C" fn chipfork_task_result_of(
     task: *mut chipfork_task,
     rank: u32,
 ) -> chipfork_status {
@@ -246,7 +246,7 @@ pub unsafe extern "C" fn chipfork_task_select_rank(
         // SAFETY: the API's contract.
         let mut task = unsafe { shared(task) }?;
         let why = "a callback or descriptor waits for all ranks; select the rank first";
-        Arc::get_mut(&mut task).ok_or_else(|| Error::invalid(why))?.select_rank(rank as usize)
+        Arc::get_mut(&mut task).ok_or_else(|| Error::invalid(why))?.result_of(rank as usize)
     })
 }
 

@@ -23,7 +23,6 @@ pub(crate) struct Memory {
     pub(crate) base: u64,
     pub(crate) offset: u64,
     pub(crate) len: u64,
-    #[pyo3(get)]
     pub(crate) on_host: bool,
     #[pyo3(get)]
     pub(crate) writable: bool,

@@ -232,7 +232,7 @@ impl TaskHandle {
     }
 
     /// Makes a group kernel's new handle, which nobody else has, that of one rank.
-    fn select_rank(&self, py: Python<'_>, rank: usize) -> PyResult<()> {
+    fn result_of(&self, py: Python<'_>, rank: usize) -> PyResult<()> {
         blocking(py, || {
             let mut inner = self.inner.write().unwrap_or_else(PoisonError::into_inner);
             *inner = match inner.take() {

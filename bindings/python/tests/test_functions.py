@@ -169,6 +169,8 @@ def test_a_module_that_was_loaded_from_a_path_travels_by_value(rt, tmp_path, mon
     module = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, spec.name, module)
     spec.loader.exec_module(module)
+    # Old copies of `six` add a finder that has no `find_spec`.
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, object()])
     assert value(rt.hosts[0], module.answer) == 42
 
 

@@ -1,5 +1,6 @@
 """Tasks as futures: waiting, cancelling, deadlines, threads and asyncio."""
 
+import _thread
 import asyncio
 import gc
 import os
@@ -177,3 +178,24 @@ def test_a_collector_on_another_thread_waits_for_no_worker(rt):
         collector.join(DEADLINE)
         assert not collector.is_alive()
     assert task.result(DEADLINE) == 8
+
+
+def test_a_signal_handlers_timeout_error_ends_a_wait(rt):
+    def give_up(*_):
+        raise TimeoutError("the handler's")
+
+    def is_waiting():
+        return sys._current_frames()[main].f_code.co_name in ("wait", "wait_in_slices", "<lambda>")
+
+    def interrupt():
+        eventually(is_waiting)
+        signal.pthread_kill(main, signal.SIGUSR1)
+
+    main, never = threading.get_ident(), rt.signal()
+    earlier = signal.signal(signal.SIGUSR1, give_up)
+    try:
+        with pytest.raises(TimeoutError, match="the handler's"):
+            _thread.start_new_thread(interrupt, ())
+            never.wait(1, DEADLINE)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)

@@ -215,14 +215,16 @@ def test_all_start_over_with_a_warning_if_a_rank_has_lost_its_memory(group):
 
 def test_restored_tensors_keep_their_layout_and_do_not_alias_the_checkpoint(group):
     def check():
-        matrix = torch.randn(3, 4)
+        matrix, complex = torch.randn(3, 4), torch.randn(2, dtype=torch.complex128)
         tensors = {
             "transposed": matrix.t(),
             "expanded": matrix[:1].expand(5, 4),
             "sliced": matrix[1:, ::2],
             "sparse": matrix.to_sparse(),
             "empty": torch.empty(0, 3),
-            "conjugate": torch.randn(2, dtype=torch.complex128).conj(),
+            "conjugate": complex.conj(),
+            "imaginary": complex.imag,
+            "negated": complex.conj().imag,
             "flag": torch.tensor(True),
         }
         state = dict(tensors)

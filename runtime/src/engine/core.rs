@@ -233,7 +233,7 @@ impl<'a> Locked<'a> {
         let traced = self.tracer.is_some().then(|| (self.describe_wait(task), trace_clock()));
         let mut locked = self.wait_uninterrupted(task, earlier(due, deadline), mode);
         if let Some(((name, since), tracer)) = traced.zip(locked.trace()) {
-            tracer.on_own_time("wait", &name, since);
+            tracer.record_thread_slice("wait", &name, since);
         }
         if !has_passed(due) {
             return Ok(locked);

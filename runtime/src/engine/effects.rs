@@ -75,8 +75,8 @@ impl Effects {
         self.actions().garbage.get_or_insert_default().push(memory);
     }
 
-    /// Has `memory` of so many `bytes` dropped, without holding this thread up for long.
-    pub(super) fn free_in_passing(&mut self, memory: impl Any + Send, bytes: u64) {
+    /// Drops `memory` after unlocking: on another thread, if its `bytes` are many.
+    pub(super) fn free_without_blocking(&mut self, memory: impl Any + Send, bytes: u64) {
         let actions = self.actions();
         let garbage =
             if bytes < LARGE_BYTES { &mut actions.garbage } else { &mut actions.large_garbage };

@@ -41,7 +41,7 @@ impl Scheduler {
     pub(super) fn tidy_heap(&mut self) -> Option<Instant> {
         let heap = self.heap.as_ref().filter(|heap| heap.needs_tidying())?;
         if has_passed(self.heap_tidying) && heap.take_needs_tidying() {
-            self.effects.free_in_passing(Deferred(heap.clone(), Heap::tidy), u64::MAX);
+            self.effects.free_without_blocking(Deferred(heap.clone(), Heap::tidy), u64::MAX);
             self.heap_tidying = None;
         } else if self.heap_tidying.is_none() {
             self.heap_tidying = after(TIDYING_INTERVAL);

@@ -141,7 +141,7 @@ impl Scheduler {
             self.workers.tell(record.worker).mark_stale(record.buffer, Some(memory));
             self.effects.flush();
         } else {
-            self.effects.free_in_passing(memory, record.bytes);
+            self.effects.free_without_blocking(memory, record.bytes);
         }
     }
 

@@ -185,7 +185,7 @@ impl Scheduler {
         job.args.iter().for_each(|arg| self.drop_reference(arg.buffer.slot));
         if job.payload.len() > LONG_PAYLOAD {
             let bytes = job.payload.len() as u64;
-            self.effects.free_in_passing(job, bytes);
+            self.effects.free_without_blocking(job, bytes);
         }
         if !has_handle {
             self.forget_entry(pool, id);

@@ -228,7 +228,7 @@ impl Scheduler {
     fn free_unfinished(&mut self, unfinished: ReplyBuffer) {
         let bytes = unfinished.len() as u64;
         if bytes > 0 {
-            self.effects.free_in_passing(unfinished, bytes);
+            self.effects.free_without_blocking(unfinished, bytes);
         }
     }
 

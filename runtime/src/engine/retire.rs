@@ -240,18 +240,18 @@ impl Scheduler {
             self.plane.streams[task.stream()].announce_retired(task.number());
         }
         if let Some(spill) = spill.filter(|spill| spill.bytes > SMALL_SPILL_BYTES) {
-            self.effects.free_in_passing(spill.block, spill.bytes);
+            self.effects.free_without_blocking(spill.block, spill.bytes);
         }
         if let Some(plan) = graph.and_then(Arc::into_inner) {
             let bytes = plan.bytes();
-            self.effects.free_in_passing(plan, bytes);
+            self.effects.free_without_blocking(plan, bytes);
         }
         if !pinned.is_empty() {
-            self.effects.free_in_passing(pinned, u64::MAX);
+            self.effects.free_without_blocking(pinned, u64::MAX);
         }
         for slot in pending_frees {
             if let Some(Freed { memory: Some(memory), entry, .. }) = self.free_if_unused(slot) {
-                self.effects.free_in_passing(memory, entry.len);
+                self.effects.free_without_blocking(memory, entry.len);
             }
         }
     }

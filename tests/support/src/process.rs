@@ -1,7 +1,11 @@
 //! Signalling and examining the processes that a test has started.
 
+use std::fmt::Display;
+
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
+
+use crate::eventually;
 
 /// Sends `signal` to a process of this test's.
 #[track_caller]
@@ -14,6 +18,32 @@ pub fn signal(pid: u32, signal: Signal) {
 #[track_caller]
 pub fn kill(pid: u32) {
     signal(pid, Signal::KILL);
+}
+
+/// Stops a process of this test's with SIGSTOP, and waits until that has taken hold.
+#[track_caller]
+pub fn stop(pid: u32) {
+    signal(pid, Signal::STOP);
+    eventually("all threads have stopped", || all_threads_are(pid, 'T'));
+}
+
+/// Whether every thread of a process is in the state `wanted`.
+pub fn all_threads_are(pid: u32, wanted: char) -> bool {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).expect("the process exists");
+    let ids = threads.flatten().filter_map(|thread| thread.file_name().to_str()?.parse().ok());
+    ids.filter_map(state).all(|state| state == wanted)
+}
+
+/// A field of the `status` file in a `directory` of `/proc`.
+pub fn status_field(directory: impl Display, field: &str) -> String {
+    let status = std::fs::read_to_string(format!("/proc/{directory}/status")).expect("it exists");
+    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    value.expect("a field of this name").trim().into()
+}
+
+/// How much of its resident memory is its own, in KiB.
+pub fn private_kib(pid: u32) -> u64 {
+    status_field(pid, "RssAnon").trim_end_matches(" kB").parse().expect("a size")
 }
 
 /// The letter for its state in `/proc`, such as `S` or `T`, unless it is gone.

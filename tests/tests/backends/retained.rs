@@ -1,15 +1,12 @@
 //! A worker gives back the memory that nothing can use any more.
 
 use chipfork::{Code, Error, Result, Worker};
-use chipfork_tests::Rig;
+use chipfork_tests::{Rig, process};
 
 const MIB: usize = 1 << 20;
 
 fn private_bytes(worker: &Worker) -> usize {
-    let status =
-        std::fs::read_to_string(format!("/proc/{}/status", worker.pid().unwrap())).unwrap();
-    let line = status.lines().find(|line| line.starts_with("RssAnon")).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
+    (process::private_kib(worker.pid().unwrap()) as usize) << 10
 }
 
 #[test]

@@ -33,12 +33,6 @@ pub fn children(parent: u32) -> Vec<u32> {
     pids.filter(|pid| parent_of(*pid) == Some(parent)).collect()
 }
 
-fn heap_kib(pid: u32) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status.lines().find(|line| line.starts_with("RssAnon:")).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse().unwrap()
-}
-
 /// Every kind of buffer memory is free again, in all of `processes`.
 fn assert_no_buffer_memory(runtime: &Runtime, processes: &[u32]) {
     assert_eq!(testing::allocations(runtime).unwrap(), []);
@@ -74,7 +68,7 @@ impl Census {
         Self {
             workers: children(supervisor).len(),
             descriptors: processes.into_iter().map(process::descriptors).collect(),
-            heap_kib: [application, supervisor].map(heap_kib),
+            heap_kib: [application, supervisor].map(process::private_kib),
         }
     }
 

@@ -81,8 +81,7 @@ fn dropping_waits_for_no_worker_however_full_its_ring() -> chipfork::Result<()> 
     let buffers = (0..40).map(|index| allocate::<u32>(&rt, BACKINGS[2 + index % 2], 4));
     let buffers = buffers.collect::<chipfork::Result<Vec<_>>>()?;
     let pid = chip.pid()?;
-    process::signal(pid, process::Signal::STOP);
-    eventually("the worker stops", || process::state(pid) == Some('T'));
+    process::stop(pid);
     drop(buffers);
     process::signal(pid, process::Signal::CONT);
     rt.sync()?;

@@ -69,8 +69,7 @@ fn workers_hand_over_to_each_other_without_the_supervisor() -> chipfork::Result<
         gate.touch();
     })?;
     let supervisor = rt.supervisor_pid()?;
-    process::signal(supervisor, Signal::STOP);
-    eventually("the supervisor stops", || process::state(supervisor) == Some('T'));
+    process::stop(supervisor);
     for worker in [rt.host(0)?, rt.chip(0)?].repeat(100) {
         worker.submit(&count, (gate.key(), &counter))?;
     }

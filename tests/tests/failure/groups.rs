@@ -5,8 +5,8 @@ use chipfork_tests::{Gate, GateKey, PATIENCE, Rig, assert_says, eventually, fail
 
 use crate::deadlines::overrun;
 use crate::support::{
-    AGES, BRIEF, all_threads_are, cut_short, first_cause, freeze, outcome, repeat, rig_with,
-    segfault, serving, touch,
+    AGES, BRIEF, cut_short, first_cause, freeze, outcome, repeat, rig_with, segfault, serving,
+    touch,
 };
 
 fn meet(context: &Context<'_>, arrivals: GateKey) -> Result<()> {
@@ -203,7 +203,9 @@ fn a_slow_rank_is_not_failed_by_a_barrier_in_its_peers_next_lone_task() {
     let pid = freeze(quick);
     let task = rig.group(0..2).unwrap().submit(&meet, [(arrivals.key(),); 2]).unwrap();
     arrivals.await_arrivals(1);
-    eventually("rank 0 sleeps at the barrier", || all_threads_are(slow.pid().unwrap(), 'S'));
+    eventually("rank 0 sleeps at the barrier", || {
+        process::all_threads_are(slow.pid().unwrap(), 'S')
+    });
     let slow_pid = freeze(slow);
     process::signal(pid, process::Signal::CONT);
 

@@ -6,8 +6,8 @@ use chipfork::{Code, Context, Event, RestartPolicy, Worker, WorkerId, WorkerStat
 use chipfork_tests::{Gate, PATIENCE, Rig, assert_says, eventually, failure, process};
 
 use crate::support::{
-    AGES, BRIEF, Death, all_threads_are, cut_short, forbid_core_files, incarnation, kill,
-    next_death, outcome, rig_with, serving,
+    AGES, BRIEF, Death, cut_short, forbid_core_files, incarnation, kill, next_death, outcome,
+    rig_with, serving,
 };
 
 /// The epoch and incarnation of every worker, hosts first.
@@ -71,12 +71,11 @@ fn of_deaths_that_the_supervisor_finds_together_the_likeliest_cause_is_first() {
         let forbid = rig.kernel(forbid_core_files).unwrap();
         rig.group(0..3).unwrap().submit(&forbid, [(); 3]).unwrap().wait().unwrap();
         let (supervisor, events) = (rig.supervisor_pid().unwrap(), rig.events().unwrap());
-        process::signal(supervisor, Signal::STOP);
-        eventually("the supervisor stops", || all_threads_are(supervisor, 'T'));
+        process::stop(supervisor);
         for (chip, signal) in signals {
             let pid = rig.chips()[chip].pid().unwrap();
             process::signal(pid, signal);
-            eventually("the worker exits", || all_threads_are(pid, 'Z'));
+            eventually("the worker exits", || process::all_threads_are(pid, 'Z'));
         }
         process::signal(supervisor, Signal::CONT);
 

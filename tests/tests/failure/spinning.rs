@@ -7,9 +7,7 @@ use chipfork::{Code, Context, ReduceOp, Result, Runtime};
 use chipfork_tests::{Gate, GateKey, PATIENCE, Rig, eventually, failure, process};
 
 use crate::stopping::heed;
-use crate::support::{
-    AGES, BRIEF, all_threads_are, cut_short, kill, outcome, rig_with, serving, while_blocked,
-};
+use crate::support::{AGES, BRIEF, cut_short, kill, outcome, rig_with, serving, while_blocked};
 
 fn endless(chips: usize) -> Rig {
     rig_with(0, chips, |rig| rig.spin(Duration::MAX).stop_grace(AGES))
@@ -17,7 +15,7 @@ fn endless(chips: usize) -> Rig {
 
 fn await_sleep(runtime: &Runtime) {
     for pid in runtime.chips().iter().map(|chip| chip.pid().unwrap()) {
-        eventually("the worker sleeps", || all_threads_are(pid, 'S'));
+        eventually("the worker sleeps", || process::all_threads_are(pid, 'S'));
     }
 }
 

@@ -9,9 +9,7 @@ use chipfork::{
 use chipfork_tests::process::{self, Signal};
 use chipfork_tests::{PATIENCE, Rig, builder, eventually, failure};
 
-use crate::support::{
-    AGES, BRIEF, all_threads_are, hang, kill, outcome, rig_with, segfault, serving,
-};
+use crate::support::{AGES, BRIEF, hang, kill, outcome, rig_with, segfault, serving};
 
 /// The steps that this process took as a standby.
 static TAKEN: Mutex<Vec<String>> = Mutex::new(Vec::new());
@@ -115,9 +113,8 @@ fn a_standby_that_hangs_or_is_stopped_costs_only_a_cold_start() {
     let standbys = [hung, stopped].map(|chip| chip.wait_standby(PATIENCE).unwrap());
     record(&rig, hung, &["one", "hang"]);
     failure(hung.wait_standby(BRIEF), Code::DeadlineExceeded);
-    eventually("the standby is in a step", || all_threads_are(standbys[0], 'S'));
-    process::signal(standbys[1], Signal::STOP);
-    eventually("the standby stops", || all_threads_are(standbys[1], 'T'));
+    eventually("the standby is in a step", || process::all_threads_are(standbys[0], 'S'));
+    process::stop(standbys[1]);
     for chip in [hung, stopped] {
         kill(&rig, chip);
         assert_eq!(serving(&rig, chip), 1);

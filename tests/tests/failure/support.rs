@@ -124,18 +124,10 @@ pub fn kill(runtime: &Runtime, worker: &Worker) -> Death {
     next_death(&events)
 }
 
-/// Whether every thread of a process is in this `state`.
-pub fn all_threads_are(pid: u32, state: char) -> bool {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    let mut ids = threads.filter_map(|thread| thread.file_name().to_str()?.parse().ok());
-    ids.all(|id| process::state(id) == Some(state))
-}
-
 /// Stops `worker` with SIGSTOP, and returns its pid once that has taken hold.
 pub fn freeze(worker: &Worker) -> u32 {
     let pid = worker.pid().unwrap();
-    process::signal(pid, Signal::STOP);
-    eventually("the worker stops", || all_threads_are(pid, 'T'));
+    process::stop(pid);
     pid
 }
 

@@ -6,8 +6,8 @@ use chipfork::{Access, Code};
 use chipfork_tests::{Gate, PATIENCE, Rig, assert_says, eventually, failure};
 
 use crate::support::{
-    BRIEF, all_threads_are, cut_short, fill_across_gate, first_cause, incarnation, outcome,
-    rig_with, serving, sum, touch, while_blocked,
+    BRIEF, cut_short, fill_across_gate, first_cause, incarnation, outcome, rig_with, serving, sum,
+    touch, while_blocked,
 };
 
 #[test]
@@ -118,7 +118,7 @@ fn eight_idle_workers_fall_asleep_and_miss_no_task() {
         let pid = worker.pid().unwrap();
         // The idle time is the input here.
         std::thread::sleep(BRIEF);
-        eventually("the worker sleeps", || all_threads_are(pid, 'S'));
+        eventually("the worker sleeps", || process::all_threads_are(pid, 'S'));
         assert_eq!(serving(&rig, worker), 0);
     }
 }

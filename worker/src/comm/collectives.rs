@@ -10,8 +10,7 @@ use smallvec::SmallVec;
 use super::call::{Call, Checked, Signature};
 use super::exchange::Exchange;
 use super::memory::{
-    NOTHING, Reducer, await_stream, clip, copy, is_same, may_overlap, queue_copy, span_of,
-    span_of_mut,
+    NOTHING, Reducer, await_stream, copy, is_same, may_overlap, queue_copy, span_of, span_of_mut,
 };
 use super::session::Session;
 use super::staging::{LINE_BYTES, SLOT_BYTES};
@@ -72,7 +71,7 @@ impl Steps<'_> {
         let Checked { mut source, destination, part, .. } = *checked;
         await_stream(worker, source)?;
         await_stream(worker, destination)?;
-        let part_of = |whole: Span, index: usize| clip(whole, index as u64 * part, part);
+        let part_of = |whole: Span, index: usize| whole.clip(index as u64 * part, part);
         let only =
             |root: usize, index: usize, span: Span| if index == root { span } else { NOTHING };
         let is_in_place = match call {
@@ -107,12 +106,16 @@ impl Steps<'_> {
             Call::AllGather { .. } => {
                 self.share(part, source, true, |from| part_of(destination, from))
             }
-            Call::Scatter { root, .. } => {
-                self.deal(part, |to| part_of(source, to), |from| only(root, from, destination))
-            }
-            Call::AllToAll { .. } => {
-                self.deal(part, |to| part_of(source, to), |from| part_of(destination, from))
-            }
+            Call::Scatter { root, .. } => self.exchange_parts(
+                part,
+                |to| part_of(source, to),
+                |from| only(root, from, destination),
+            ),
+            Call::AllToAll { .. } => self.exchange_parts(
+                part,
+                |to| part_of(source, to),
+                |from| part_of(destination, from),
+            ),
             Call::ReduceScatter { op, .. } => {
                 self.reduce_scatter(|to| part_of(source, to), destination, reducer(op))
             }
@@ -122,7 +125,7 @@ impl Steps<'_> {
                 let destinations = cut(destination, destination_counts, element);
                 let longest = longest.saturating_mul(element.size());
                 self.choose_slots(longest, [source, destination])?;
-                self.deal(longest, |to| sources[to], |from| destinations[from])
+                self.exchange_parts(longest, |to| sources[to], |from| destinations[from])
             }
         }
     }
@@ -223,13 +226,13 @@ impl Steps<'_> {
     ) -> Result<()> {
         let slot_bytes = self.slot_bytes();
         for offset in offsets(len, slot_bytes) {
-            let piece = |span| clip(span, offset, slot_bytes);
+            let piece = |span: Span| span.clip(offset, slot_bytes);
             if is_needed && self.exchange.team.size > 1 {
                 self.stage(piece(source), 0)?;
             }
             self.step()?;
             let own = piece(destination(self.exchange.team.rank));
-            self.copy(clip(source, offset, own.len), own)?;
+            self.copy(source.clip(offset, own.len), own)?;
             for from in self.others() {
                 let to = piece(destination(from));
                 self.copy(self.incoming(from, 0, to.len), to)?;
@@ -240,20 +243,20 @@ impl Steps<'_> {
 
     /// Publishes the piece at `offset` of what each other rank gets.
     #[inline]
-    fn deal_piece(
+    fn publish_parts(
         &mut self,
         source: impl Fn(usize) -> Span,
         offset: u64,
         stride: u64,
     ) -> Result<()> {
         for to in self.others() {
-            self.stage(clip(source(to), offset, stride), to as u64 * stride)?;
+            self.stage(source(to).clip(offset, stride), to as u64 * stride)?;
         }
         self.step()
     }
 
     /// Every rank offers each rank its own bytes, `longest` at most.
-    fn deal(
+    fn exchange_parts(
         &mut self,
         longest: u64,
         source: impl Fn(usize) -> Span,
@@ -261,10 +264,10 @@ impl Steps<'_> {
     ) -> Result<()> {
         let (own, stride) = (self.exchange.team.rank, self.stride(longest));
         for offset in offsets(longest, stride) {
-            self.deal_piece(&source, offset, stride)?;
-            self.copy(clip(source(own), offset, stride), clip(destination(own), offset, stride))?;
+            self.publish_parts(&source, offset, stride)?;
+            self.copy(source(own).clip(offset, stride), destination(own).clip(offset, stride))?;
             for from in self.others() {
-                let to = clip(destination(from), offset, stride);
+                let to = destination(from).clip(offset, stride);
                 self.copy(self.incoming(from, own as u64 * stride, to.len), to)?;
             }
         }
@@ -279,8 +282,8 @@ impl Steps<'_> {
     ) -> Result<()> {
         let (own, stride) = (self.exchange.team.rank, self.stride(destination.len));
         for offset in offsets(destination.len, stride) {
-            self.deal_piece(&source, offset, stride)?;
-            let piece = |span| clip(span, offset, stride);
+            self.publish_parts(&source, offset, stride)?;
+            let piece = |span: Span| span.clip(offset, stride);
             self.combine(
                 &mut reducer,
                 piece(source(own)),
@@ -307,7 +310,7 @@ impl Steps<'_> {
         }
         let slot_bytes = self.slot_bytes();
         for offset in offsets(data.len, slot_bytes) {
-            let piece = |span| clip(span, offset, slot_bytes);
+            let piece = |span: Span| span.clip(offset, slot_bytes);
             if is_needed && size > 1 {
                 self.stage(piece(data), 0)?;
             }
@@ -329,18 +332,18 @@ impl Steps<'_> {
         let stride = self.stride(data.len.div_ceil(size as u64));
         let (place, chunk) = (|index: usize| index as u64 * stride, size as u64 * stride);
         for offset in offsets(data.len + chunk, chunk) {
-            let share = |span, index| clip(span, offset + place(index), stride);
-            self.deal_piece(|to| share(data, to), 0, stride)?;
+            let share = |span: Span, index| span.clip(offset + place(index), stride);
+            self.publish_parts(|to| share(data, to), 0, stride)?;
             if let Some(before) = offset.checked_sub(chunk) {
                 for from in self.others() {
-                    let to = clip(result, before + place(from), stride);
+                    let to = result.clip(before + place(from), stride);
                     self.copy(self.incoming(from, place(from), to.len), to)?;
                 }
             }
             let (input, output) = (share(data, own), share(result, own));
             let reduced = self.outgoing(place(own), input.len);
             self.combine(&mut reducer, input, place(own), reduced)?;
-            self.copy(clip(reduced, 0, output.len), output)?;
+            self.copy(reduced.clip(0, output.len), output)?;
         }
         Ok(())
     }

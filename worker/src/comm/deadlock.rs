@@ -1,8 +1,9 @@
 //! Finding ranks that wait for each other.
 //!
-//! A rank *stalls* at a moment if all its waiting threads have looked since then, and cannot go on.
-//! Whatever may end a wait changes the moment. So ranks that all stall at the present moment, and
-//! wait only for each other, go on only if another of their threads makes a call.
+//! The *version* is a number that changes whenever a rank does something that may end a wait. A rank
+//! *stalls* at a version if all its waiting threads have looked since it began, and cannot go on.
+//! So ranks that all stall at the present version, and wait only for each other, go on only if
+//! another of their threads makes a call.
 
 use std::time::{Duration, Instant};
 
@@ -21,7 +22,7 @@ const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
 /// What one waiting thread has seen of a cycle so far.
 #[derive(Default)]
 pub(super) struct Detector {
-    /// The cycle's moment, and when it was first seen.
+    /// The cycle's version, and when it was first seen.
     cycle: Option<(u64, Instant)>,
     sleepers: Option<(Vec<(i32, u64)>, Instant)>,
 }
@@ -29,32 +30,33 @@ pub(super) struct Detector {
 impl Detector {
     /// Fails the session if this rank can never go on. Returns whether it is in a cycle.
     pub(super) fn check(&mut self, session: &Session, is_only_caller: bool) -> Result<bool> {
-        let (peers, moment) = (&session.peers, session.peers.moment());
-        if self.cycle.is_some_and(|(seen_at, _)| seen_at != moment) {
+        let (peers, version) = (&session.peers, session.peers.version());
+        if self.cycle.is_some_and(|(seen_at, _)| seen_at != version) {
             *self = Self::default();
         }
         let waiters: Vec<i32> = session.lock().waiters.iter().map(|it| it.thread).collect();
         // One thread speaks for the rank.
         if waiters.first() != Some(&threads::current()) {
-            return Ok(cycle_of(peers, moment, false) != 0);
+            return Ok(cycle_of(peers, version, false) != 0);
         }
         let is_certain = self.cycle.is_some_and(|(_, since)| {
             self.have_others_slept(&waiters)
                 || is_only_caller && since.elapsed() > STRANGER_PATIENCE
         });
-        if !publish(session, moment, &waiters, is_certain) || cycle_of(peers, moment, false) == 0 {
+        if !publish(session, version, &waiters, is_certain) || cycle_of(peers, version, false) == 0
+        {
             *self = Self::default();
             return Ok(false);
         }
-        self.cycle.get_or_insert_with(|| (moment, Instant::now()));
-        let ranks = cycle_of(peers, moment, true);
+        self.cycle.get_or_insert_with(|| (version, Instant::now()));
+        let ranks = cycle_of(peers, version, true);
         if ranks == 0 {
             return Ok(true);
         }
         let text = describe(peers, ranks);
         // A rank that has found the cycle first has withdrawn its report by now.
         session.check()?;
-        if peers.moment() != moment {
+        if peers.version() != version {
             return Ok(true);
         }
         Err(session.fail(Error::new(Code::InvalidProgram, text), ranks))
@@ -72,26 +74,27 @@ impl Detector {
     }
 }
 
-/// Publishes this rank's stall, if `threads` are still its waiters and all stall at `moment`.
-fn publish(session: &Session, moment: u64, threads: &[i32], is_certain: bool) -> bool {
+/// Publishes this rank's stall, if `threads` are still its waiters and all stall at `version`.
+fn publish(session: &Session, version: u64, threads: &[i32], is_certain: bool) -> bool {
     let state = session.lock();
     let waiters = || state.waiters.iter();
-    let stalls =
-        waiters().map(|it| (it.thread, it.looked_after)).eq(threads.iter().map(|it| (*it, moment)));
+    let stalls = waiters()
+        .map(|it| (it.thread, it.looked_after))
+        .eq(threads.iter().map(|it| (*it, version)));
     if stalls {
         let awaited = waiters().fold(0, |all, waiter| all | waiter.missing);
-        session.peers.own().set_stall(moment, Stall { awaited, is_certain });
+        session.peers.own().set_stall(version, Stall { awaited, is_certain });
     }
     stalls
 }
 
 /// The ranks that stall, and wait only for each other or for ranks that have returned. None, unless
 /// this rank is one of them.
-fn cycle_of(peers: &Peers, moment: u64, must_be_certain: bool) -> u64 {
+fn cycle_of(peers: &Peers, version: u64, must_be_certain: bool) -> u64 {
     let stall =
-        |rank| peers.status(rank).stall(moment).filter(|it| it.is_certain || !must_be_certain);
+        |rank| peers.status(rank).stall(version).filter(|it| it.is_certain || !must_be_certain);
     let stalls: Vec<_> = (0..peers.len()).map(stall).collect();
-    let (present, mut cycle) = (!peers.that_are(Presence::Returned), peers.all());
+    let (present, mut cycle) = (!peers.others_with(Presence::Returned), peers.all());
     loop {
         let is_held =
             |rank: usize| stalls[rank].is_some_and(|it| it.awaited & present & !cycle == 0);

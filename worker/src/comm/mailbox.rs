@@ -12,7 +12,7 @@ use chipfork_protocol::{Code, Error, Result};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::memory::{NOTHING, clip, copy, span_of, span_of_mut};
+use super::memory::{NOTHING, copy, span_of, span_of_mut};
 use super::peers::Peers;
 use super::pipes::{Envelope, Frame, Pipes};
 use super::staging::Staging;
@@ -229,7 +229,7 @@ impl Mailbox {
                 && (send.may_flow || send.number.is_none())
             {
                 let len = if send.may_flow { self.pipes.frame_bytes() } else { 0 };
-                let data = clip(send.data, send.moved, len);
+                let data = send.data.clip(send.moved, len);
                 let frame = send.number.map_or(Frame::Start(send.envelope), Frame::Data);
                 // SAFETY: see the type.
                 if !unsafe { self.pipes.write(peers, send.to, frame, data) }? {

@@ -83,18 +83,6 @@ pub(super) fn span_of_mut<T>(data: &mut [T]) -> Span {
 
 pub(super) const NOTHING: Span = Span::new(Region::EMPTY, 0);
 
-/// As much of the `len` bytes from `offset` on as `span` has.
-#[inline]
-pub(super) fn clip(span: Span, offset: u64, len: u64) -> Span {
-    let offset = offset.min(span.len);
-    Span::at(span.region, span.offset + offset, len.min(span.len - offset))
-}
-
-#[inline]
-fn is_on_host(span: Span) -> bool {
-    span.region.host != 0
-}
-
 #[inline]
 fn address(span: Span) -> u64 {
     let Region { host, device, .. } = span.region;
@@ -104,7 +92,7 @@ fn address(span: Span) -> u64 {
 /// Whether both are the same bytes. Handles, unlike addresses, cannot be added to.
 #[inline]
 pub(super) fn is_same(a: Span, b: Span) -> bool {
-    a == b || is_on_host(a) && is_on_host(b) && (address(a), a.len) == (address(b), b.len)
+    a == b || a.is_on_host() && b.is_on_host() && (address(a), a.len) == (address(b), b.len)
 }
 
 #[inline]
@@ -117,7 +105,7 @@ pub(super) fn may_overlap(a: Span, b: Span) -> bool {
 #[inline]
 pub(super) fn count(span: Span, element: ElementType) -> Result<u64> {
     let count = span.len / element.size();
-    let start = if is_on_host(span) { address(span) } else { span.offset };
+    let start = if span.is_on_host() { address(span) } else { span.offset };
     let is_placed = address(span) != 0 && start & (element.alignment() - 1) == 0;
     if span.len == 0 || is_placed && count * element.size() == span.len {
         return Ok(count);
@@ -138,7 +126,7 @@ pub(super) unsafe fn copy(worker: &Worker, from: Span, to: Span) -> Result<()> {
     }
     // SAFETY: the caller's promise, and the copy is over on return.
     unsafe {
-        if is_on_host(from) && is_on_host(to) {
+        if from.is_on_host() && to.is_on_host() {
             HostQueue.copy(from, to)
         } else {
             on_queue(worker, |queue| queue.copy(from, to))
@@ -206,7 +194,7 @@ impl<'a> Reducer<'a> {
         if to.len == 0 {
             return Ok(());
         }
-        if is_on_host(sources[own]) && is_on_host(to) {
+        if sources[own].is_on_host() && to.is_on_host() {
             // SAFETY: the caller's promise.
             return unsafe { HostQueue.reduce(sources, to, self.element, self.op) };
         }

@@ -190,7 +190,7 @@ impl Peers {
     }
 
     /// The other ranks with this `presence`.
-    pub(super) fn that_are(&self, presence: Presence) -> u64 {
+    pub(super) fn others_with(&self, presence: Presence) -> u64 {
         filter(self.others(self.all()), |rank| self.presence(rank) == presence)
     }
 
@@ -202,7 +202,7 @@ impl Peers {
     /// Fails if the ranks disagree, this one must stop, or another has failed.
     pub(super) fn check(&self) -> Result<()> {
         // A rank publishes its verdict before it fails with it.
-        let (stop, failed) = (self.check_stop(), self.that_are(Presence::Failed));
+        let (stop, failed) = (self.check_stop(), self.others_with(Presence::Failed));
         let verdict = |rank| self.status(rank).verdict(self.key);
         if let Some(text) = ranks_in(self.others(self.all())).find_map(verdict) {
             return Err(Error::new(Code::InvalidProgram, text));
@@ -221,14 +221,14 @@ impl Peers {
     }
 
     /// A number that changes whenever any rank does something that may end a wait.
-    pub(super) fn moment(&self) -> u64 {
+    pub(super) fn version(&self) -> u64 {
         ranks_in(self.all()).fold(self.key, |sum, rank| {
             sum.wrapping_add(self.status(rank).activity()).wrapping_add(self.barriers(rank))
         })
     }
 
     /// Has the ranks that wait for this one at a barrier read their pipes, and report their waits.
-    pub(super) fn rouse_barriers(&self) {
+    pub(super) fn wake_barrier_waiters(&self) {
         let ahead = filter(self.all(), |rank| self.barriers(rank) > self.barriers(self.rank));
         if ahead != 0 {
             ranks_in(ahead).for_each(|rank| self.status(rank).ask_to_report(self.number(rank)));

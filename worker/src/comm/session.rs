@@ -27,7 +27,7 @@ pub(super) struct Waiter {
     pub(super) thread: i32,
     pub(super) call: String,
     pub(super) missing: u64,
-    /// The [moment](Peers::moment) after which it last looked.
+    /// The [version](Peers::version) after which it last looked.
     pub(super) looked_after: u64,
 }
 
@@ -222,7 +222,7 @@ impl Session {
             )
         {
             self.publish_wait("the delivery of what it has sent".into(), readers());
-            peers.rouse_barriers();
+            peers.wake_barrier_waiters();
             pause = next_pause(pause);
         }
         peers.own().clear_wait();

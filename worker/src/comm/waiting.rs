@@ -109,7 +109,7 @@ impl Wait<'_> {
             if let Some(result) = outcome.take() {
                 break result;
             }
-            session.peers.rouse_barriers();
+            session.peers.wake_barrier_waiters();
             let is_only_caller = matches!(self.need, Need::All(_))
                 && IS_KERNEL_THREAD.get()
                 && !HAS_OTHER_CALLERS.load(Ordering::Relaxed);
@@ -129,7 +129,7 @@ impl Wait<'_> {
 
     fn look(&self, thread: i32, missing: &mut dyn FnMut() -> Option<u64>) -> Result<Option<()>> {
         let session = self.session;
-        let looked_after = session.peers.moment();
+        let looked_after = session.peers.version();
         let Some(missing) = self.poll(missing)? else { return Ok(Some(())) };
         let mut state = session.lock();
         state.check()?;
@@ -158,7 +158,7 @@ impl Wait<'_> {
     pub(super) fn poll(&self, missing: &mut dyn FnMut() -> Option<u64>) -> Result<Option<u64>> {
         let (session, peers) = (self.session, &self.session.peers);
         // First, so that the look below sees all that these ranks have published.
-        let returned = peers.that_are(Presence::Returned);
+        let returned = peers.others_with(Presence::Returned);
         let read = session.with_mailbox(&mut session.lock(), |it, peers| it.progress(peers, true));
         let Some(missing) = missing() else { return Ok(None) };
         read?;

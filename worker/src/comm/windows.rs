@@ -118,7 +118,7 @@ impl DeviceSlots {
     pub(super) fn agree(exchange: &mut Exchange<'_>, data: [Span; 2]) -> Result<Option<Self>> {
         let (peers, team) = (&exchange.session.peers, exchange.team);
         let worker = peers.worker;
-        let is_willing = data.iter().all(|span| span.len == 0 || span.region.host == 0)
+        let is_willing = data.iter().all(|span| span.len == 0 || !span.is_on_host())
             && worker.chip()?.info.capabilities.windows;
         let mut held = is_willing.then(|| WINDOWS.try_lock().ok()).flatten();
         let mut slots_at = |index| held.as_mut()?.slots(worker, peers.chip(team.rank_at(index)));

@@ -116,10 +116,7 @@ fn all_reduce(
     let (own, element) = (buffers[rank].writable()?, buffers[rank].element());
     let unit = SHARE_ELEMENTS * element.size();
     let share_len = own.len.div_ceil(unit * buffers.len() as u64) * unit;
-    let share = |span: Span, rank: usize| {
-        let start = (rank as u64 * share_len).min(span.len);
-        span.part(start, share_len.min(span.len - start))
-    };
+    let share = |span: Span, rank: usize| span.clip(rank as u64 * share_len, share_len);
     if share(own, rank).len > 0 {
         let sources: SmallVec<[Span; 16]> =
             buffers.iter().map(|buffer| share(buffer.readable(), rank)).collect();

@@ -94,7 +94,7 @@ pub(super) fn transfer(task: &Running<'_>, queue: &mut dyn Queue) -> Result<u64>
     };
     // SAFETY: a checked argument, which is a written one if the file is read.
     let moved = unsafe {
-        if span.region.host == 0 {
+        if !span.is_on_host() {
             transfer.through_host(queue, span)
         } else {
             transfer.in_place(span)

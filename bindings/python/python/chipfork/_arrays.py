@@ -10,7 +10,7 @@ from typing import Any
 from . import _context, _layout
 from ._dtypes import name_of
 from ._errors import Error, invalid
-from ._values import check_dense
+from ._values import check_apart, check_dense
 
 Prepared = tuple[object, str, int, Callable[[], object] | None]
 """The bytes; their dtype's name and size; and, if they are a copy, how to write them back."""
@@ -63,12 +63,6 @@ def _check_writable(writes: bool, writable: bool) -> None:
         raise Error("ACCESS_DENIED", message)
 
 
-def _check_apart(writes: bool, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
-    repeats = any(length > 1 and not stride for length, stride in zip(shape, strides, strict=True))
-    if writes and repeats and 0 not in shape:
-        raise invalid("the array's elements share memory, and the call writes them; pass a copy")
-
-
 def _array(array: Any, writes: bool) -> Prepared:
     np, dtype = _layout.numpy(), array.dtype
     if dtype.hasobject:
@@ -79,7 +73,7 @@ def _array(array: Any, writes: bool) -> Prepared:
     _check_writable(writes, array.flags.writeable)
     write_back = None
     if not (array.flags.c_contiguous and array.flags.aligned):
-        _check_apart(writes, array.shape, array.strides)
+        check_apart(writes, array.shape, array.strides)
         original, array = array, array.copy()
         write_back = functools.partial(np.copyto, original, array) if writes else None
     return _layout.bytes_of(array), _name(dtype), dtype.itemsize, write_back
@@ -101,7 +95,7 @@ def _on_chip(torch: Any, tensor: Any) -> object:
 
 def _tensor(torch: Any, tensor: Any, writes: bool) -> Prepared:
     check_dense(tensor)
-    _check_apart(writes, tensor.shape, tensor.stride())
+    check_apart(writes, tensor.shape, tensor.stride())
     original = tensor.detach()
     if (capsule := _on_chip(torch, original)) is not None:
         return capsule, _name(tensor.dtype), tensor.element_size(), None

@@ -12,7 +12,7 @@ from ._buffer import claim
 from ._call import current_call, in_task, keep_stream
 from ._comm import Communicator
 from ._dtypes import DLPACK_DTYPES, name_of
-from ._errors import Error, WorkerId
+from ._errors import Error, WorkerId, invalid
 from ._layout import Shape, ShapeLike
 from ._native import Call, Comm, Memory, array_of
 from ._persistent import Persistent, check_name
@@ -238,7 +238,7 @@ def offer(tensor: Any) -> Any:
     worker, and with `UNSUPPORTED_ENDPOINT_RELATION` if the tensor lies elsewhere.
     """
     if not hasattr(tensor, "__dlpack__"):
-        raise Error("INVALID_ARGUMENT", f"a {type(tensor).__name__} is no DLPack tensor")
+        raise invalid(f"a {type(tensor).__name__} is no DLPack tensor")
     # By the time that the result is pickled, another stream may be current. Errors come then.
     with contextlib.suppress(Exception):
         if (stream := _default_stream_for(tensor)) is not None:

@@ -25,6 +25,11 @@ def worker_id(is_chip: bool, index: int) -> WorkerId:
     return WorkerId("chip" if is_chip else "host", index)
 
 
+def worker_from_json(worker: dict[str, int]) -> WorkerId:
+    [(kind, index)] = worker.items()
+    return worker_id(kind == "chip", index)
+
+
 class Error(Exception):
     """Anything that goes wrong in chipfork.
 

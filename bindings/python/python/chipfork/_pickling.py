@@ -106,9 +106,10 @@ def send_by_value_unless_importable(definition: object) -> None:
 @functools.cache
 def _is_importable(name: str, file: str) -> bool:
     spec, parts = None, name.split(".")
+    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
     for depth in range(1, len(parts) + 1):
         path = list(spec.submodule_search_locations or ()) if spec else None
-        specs = (finder.find_spec(".".join(parts[:depth]), path) for finder in sys.meta_path)
+        specs = (finder.find_spec(".".join(parts[:depth]), path) for finder in finders)
         spec = next(filter(None, specs), None)
         if spec is None:
             return False

@@ -52,7 +52,7 @@ def answer_ctrl_c(_: object) -> None:
 
 
 def _interrupt_task(number: int, frame: FrameType | None) -> None:
-    """An idle worker would run this as it exits, and lose the rest of its clean-up."""
+    """Raises only during a task: in a worker that is exiting, it would cut the clean-up short."""
     if Call.is_running():
         raise KeyboardInterrupt
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-import threading
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from concurrent.futures import Future
 from typing import Any
 
@@ -31,15 +30,6 @@ class Recovery(Future[list[int]]):
     def __init__(self) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
-
-    def _start(self, work: Callable[[], list[int]]) -> None:
-        def run() -> None:
-            try:
-                self.set_result(work())
-            except BaseException as raised:
-                self.set_exception(raised)
-
-        threading.Thread(target=run, name="chipfork-recover", daemon=True).start()
 
     def __await__(self) -> Generator[Any, None, list[int]]:
         import asyncio

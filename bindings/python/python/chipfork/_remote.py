@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from . import _native, _objects
 from ._buffer import DURABLE, Buffer, Written, access_of
 from ._errors import Error, invalid
+from ._outcome import thread_for
 from ._pickling import send_by_value_unless_importable
 from ._recording import keep, recordings, unrecorded
 from ._recovery import Recovery, is_in_event_loop
@@ -368,7 +369,7 @@ class Remote:
         """
         remote_object, recovery = self._object, Recovery()
         if is_in_event_loop() and remote_object.replaced_ranks():
-            recovery._start(remote_object.recover)
+            thread_for(recovery, remote_object.recover, "chipfork-recover").start()
             remote_object.recovery = recovery
         else:
             recovery.set_result([] if is_in_event_loop() else remote_object.recover())

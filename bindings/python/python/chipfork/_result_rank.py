@@ -38,5 +38,5 @@ def submit(
         return GroupTask(session, group.submit(kernel, packets, states), senders, None)
     handle = group.submit(kernel, packets, states, wanted.rank)
     if not wanted.waits_for_all:
-        handle.select_rank(wanted.rank)
+        handle.result_of(wanted.rank)
     return GroupTask(session, handle, senders, wanted.rank)

@@ -19,7 +19,7 @@ from ._async import run_async
 from ._board import Board
 from ._buffer import Buffer, copy_ends
 from ._context import WorkerInfo
-from ._errors import Error, WorkerId, error, invalid, worker_id
+from ._errors import Error, WorkerId, error, invalid, worker_from_json, worker_id
 from ._executor import Executor
 from ._filters import FilterPublisher
 from ._graph import Graph
@@ -288,8 +288,7 @@ class Runtime:
         """All workers' persistent memory: its `name`, `worker` (a `WorkerId`), `bytes` and `filled`."""
         pieces: list[dict[str, Any]] = json.loads(self._session.native.persistent())
         for piece in pieces:
-            [(kind, index)] = piece["worker"].items()
-            piece["worker"] = worker_id(kind == "chip", index)
+            piece["worker"] = worker_from_json(piece["worker"])
         return pieces
 
     def inspect(self, *, stacks: bool = False) -> dict[str, Any]:

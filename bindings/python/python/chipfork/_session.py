@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import warnings
 import weakref
 from collections import deque
@@ -17,6 +16,7 @@ from ._errors import Error, invalid
 from ._filters import FilterPublisher
 from ._functions import Functions
 from ._messages import Inbox
+from ._outcome import thread_for
 from ._pickling import ResultUnpickler
 from ._transport import load
 from ._unread import UnreadFailures
@@ -90,15 +90,11 @@ class Session:
         closed: Future[None] = Future()
 
         def close() -> None:
-            try:
-                self._parts.close(grace)
-                self._finalizer.detach()
-                closed.set_result(None)
-            except BaseException as raised:
-                closed.set_exception(raised)
+            self._parts.close(grace)
+            self._finalizer.detach()
 
         self.deferred.clear()
-        thread = threading.Thread(target=close, name="chipfork-close", daemon=True)
+        thread = thread_for(closed, close, "chipfork-close")
         try:
             thread.start()
         except RuntimeError:

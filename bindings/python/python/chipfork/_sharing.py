@@ -7,12 +7,13 @@ import socket
 import threading
 from collections.abc import Callable
 from concurrent import futures
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from multiprocessing.resource_sharer import DupFd
 from typing import Any, NoReturn, TypeVar
 
 from . import _native
-from ._errors import Error, invalid
+from ._errors import Error, error, invalid
 from ._waits import wait_in_slices
 
 T = TypeVar("T")
@@ -61,13 +62,18 @@ def _transfer(connection: socket.socket, call: Callable[[int], T]) -> T:
         with futures.ThreadPoolExecutor(1, "chipfork-window") as thread:
             try:
                 outcome = thread.submit(call, connection.fileno())
-                wait_in_slices(outcome.exception, timeout, "a window's handle to pass")
+                wait_in_slices(partial(_wait, outcome), timeout, "a window's handle to pass")
             except BaseException:
                 connection.shutdown(socket.SHUT_RDWR)
                 raise
         return outcome.result()
     finally:
         connection.settimeout(timeout)
+
+
+def _wait(outcome: futures.Future[Any], seconds: float) -> None:
+    if not futures.wait([outcome], seconds).done:
+        raise error("DEADLINE_EXCEEDED", "the handle has not passed yet")
 
 
 def _reduce(handle: WindowHandle) -> tuple[Any, ...]:

@@ -12,14 +12,13 @@ import importlib
 import marshal
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from . import _native
 from ._changes import is_importing
+from ._environment import Variables, environment
 from ._errors import Error
 from ._patterns import Patterns
-
-_Variables = dict[bytes, bytes | None]
 
 
 class Follower:
@@ -79,7 +78,7 @@ class Follower:
         else:
             self._import(*fields)
 
-    def _import(self, name: str, path: list[str], variables: _Variables) -> None:
+    def _import(self, name: str, path: list[str], variables: Variables) -> None:
         package = name.rpartition(".")[0]
         # A package that is missing here has been left out, and so are its modules.
         if name in sys.modules or (package and package not in sys.modules):
@@ -89,7 +88,7 @@ class Follower:
             return
         importlib.invalidate_caches()
         try:
-            with _environment(variables):
+            with environment(variables):
                 importlib.import_module(name)
         except ImportError:
             # Workers try optional modules. Only a package that is half imported does harm.
@@ -97,22 +96,3 @@ class Follower:
                 raise
         # A collection that visited all that was imported would delay the successor's first task.
         gc.freeze()
-
-
-@contextlib.contextmanager
-def _environment(variables: _Variables) -> Iterator[None]:
-    """Sets variables for a block. Those that the block itself changes stay changed."""
-    before = {key: os.environb.get(key) for key in variables}
-    _set(variables)
-    try:
-        yield
-    finally:
-        _set({key: old for key, old in before.items() if os.environb.get(key) == variables[key]})
-
-
-def _set(variables: _Variables) -> None:
-    for key, value in variables.items():
-        if value is None:
-            os.environb.pop(key, None)
-        else:
-            os.environb[key] = value

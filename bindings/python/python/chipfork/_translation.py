@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any
 
 from . import _exceptions
-from ._errors import Error, error, worker_id
+from ._errors import Error, error, worker_from_json
 from ._exceptions import if_possible
 
 # Marks the subject of an error that began as a Python exception. Its last line is that exception.
@@ -48,8 +48,7 @@ def translate(
     given = json.loads(facts) | {"buffer": buffer}
     known = {name: fact for name, fact in given.items() if fact is not None}
     if "worker" in known:
-        [(kind, index)] = known["worker"].items()
-        known["worker"] = worker_id(kind == "chip", index)
+        known["worker"] = worker_from_json(known["worker"])
     is_raised = known.get("subject", "").startswith(_RAISED)
     made = _raised_error(code, message, known) if is_raised else error(code, message)
     made.facts = known

@@ -100,13 +100,16 @@ def _array_of(tensor: Any) -> Any:
     return numpy().asarray(from_bits(numpy().from_dlpack(bits), name))
 
 
+def check_apart(writes: bool, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+    repeats = any(length > 1 and not stride for length, stride in zip(shape, strides, strict=True))
+    if writes and repeats and 0 not in shape:
+        raise invalid("the array's elements share memory, and the call writes them; pass a copy")
+
+
 def overwrite(out: Any, write: Callable[[Any], None]) -> None:
     """Has `write` fill the bytes of an array or tensor, or those of a copy if it has gaps."""
     np = numpy()
-    strides = out.stride() if is_tensor(out) else out.strides
-    repeats = any(n > 1 and not stride for n, stride in zip(out.shape, strides, strict=True))
-    if repeats and 0 not in out.shape:
-        raise invalid("the array's elements share memory, and the call writes them; pass a copy")
+    check_apart(True, out.shape, out.stride() if is_tensor(out) else out.strides)
     if is_tensor(out):
         _overwrite_tensor(out.detach(), write)
     elif not out.flags.writeable:

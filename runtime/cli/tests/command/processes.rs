@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::support::{
     CHIPFORK, Subject, assert_holds, assert_refused, command, inspect, inspect_all, inspect_text,
-    pid_of, run, stop, unshared,
+    pid_of, run, unshared,
 };
 
 const NOBODY: u32 = 65_534;
@@ -47,7 +47,7 @@ host worker 0: ready, pid {worker} (stopped), incarnation 0
 fn death_that_a_stopped_application_has_not_heard_of_is_shown() {
     let subject = Subject::start(hung_application);
     let worker = subject.numbers[1];
-    stop(subject.pid());
+    process::stop(subject.pid());
     process::kill(worker);
     eventually("the worker is dead", || !process::is_running(worker));
     let seen = inspect(subject.pid())["workers"][0].take();

@@ -2,10 +2,11 @@
 #![allow(unsafe_code)]
 
 use chipfork::Code;
+use chipfork_tests::process;
 use chipfork_tests::{Gate, Rig, builder, eventually, failure};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::support::{Subject, assert_holds, command, inspect, run, stop};
+use crate::support::{Subject, assert_holds, command, inspect, run};
 
 fn stacks_text(pid: u32) -> String {
     String::from_utf8(run(&mut command(&["inspect", "--stacks", &pid.to_string()])).stdout).unwrap()
@@ -21,7 +22,7 @@ fn threads_of_a_hung_or_stopped_worker_are_listed() {
     });
     assert_holds(&stacks_text(subject.pid()), &["`held`", "(main stream): ", "(service stream): "]);
     assert!(inspect(subject.pid())["workers"][0].get("stack").is_none());
-    stop(subject.numbers[0]);
+    process::stop(subject.numbers[0]);
     eventually("it is shown as stopped", || {
         stacks_text(subject.pid()).contains("(main stream): stopped")
     });

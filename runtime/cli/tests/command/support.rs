@@ -64,15 +64,6 @@ pub fn assert_holds(text: &str, words: &[&str]) {
     words.iter().for_each(|word| assert!(text.contains(word), "{word:?} is not in:\n{text}"));
 }
 
-pub fn stop(pid: u32) {
-    process::signal(pid, process::Signal::STOP);
-    let threads = || std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    let id = |thread: std::fs::DirEntry| thread.file_name().to_str()?.parse().ok();
-    eventually("all threads have stopped", || {
-        threads().filter_map(id).filter_map(process::state).all(|state| state == 'T')
-    });
-}
-
 pub fn pid_of(process: &Value) -> u32 {
     process["pid"].as_u64().expect("a pid") as u32
 }

@@ -8,7 +8,7 @@ use chipfork::{Code, Context, Error, RestartPolicy, Runtime, WorkerId};
 use chipfork_tests::{Gate, GateKey, PATIENCE, Rig, builder, eventually, failure, process};
 use serde_json::{Value, json};
 
-use crate::support::{assert_holds, inspect, inspect_text, stop};
+use crate::support::{assert_holds, inspect, inspect_text};
 
 fn idle() {}
 
@@ -183,7 +183,7 @@ fn task_that_outlives_its_deadline_shows_as_stopping_and_then_stopped() {
 fn stopped_worker_is_marked_and_its_task_is_not_running() {
     let rt = Rig::new(2, 0);
     let pid = rt.host(1).unwrap().pid().unwrap();
-    stop(pid);
+    process::stop(pid);
     let task = rt.host(1).unwrap().submit(&rt.kernel(idle).unwrap(), ()).unwrap();
     let workers = seen(&rt)["workers"].take();
     assert_eq!(workers[0]["process"]["stopped"], false);

@@ -153,7 +153,7 @@ impl Drop for Hold<'_> {
         let Ok(mut locked) = self.allocation.core.lock() else { return };
         if let Some((since, tracer)) = self.since.zip(locked.trace()) {
             let verb = if self.arg.access.writes() { "write" } else { "read" };
-            tracer.on_own_time("copy", &format!("{verb} {}", self.arg.buffer), since);
+            tracer.record_thread_slice("copy", &format!("{verb} {}", self.arg.buffer), since);
         }
         if locked.buffers.at(self.arg.buffer.slot).holds().remove(&self.arg, self.kind) {
             locked.effects.wake_waiters();

@@ -107,7 +107,10 @@ impl Core {
         let since = self.lock()?.tracer.is_some().then(chipfork_protocol::trace_clock);
         let outcome = wait();
         if let Some(since) = since {
-            self.lock()?.trace().into_iter().for_each(|it| it.on_own_time("wait", name, since));
+            self.lock()?
+                .trace()
+                .into_iter()
+                .for_each(|it| it.record_thread_slice("wait", name, since));
         }
         outcome
     }

@@ -4,7 +4,7 @@ use chipfork_protocol::{Arg, EncodedArgs, TaskId};
 
 use super::clean_arg::is_chained;
 
-/// One task's list in so many is made clean, in case it is repeated. If it is not, that has cost
+/// How often a task's argument list is made clean, in case later tasks repeat it. Each try costs
 /// about as much as a task.
 const TASKS_PER_TRY: u32 = 32;
 
@@ -36,7 +36,7 @@ impl Repeats {
 
     /// Whether they are clean, and are `args`.
     #[inline(always)]
-    pub(crate) fn stand_for(&self, args: &[Arg]) -> bool {
+    pub(crate) fn is_clean_for(&self, args: &[Arg]) -> bool {
         self.is_clean() && self.args == args
     }
 

@@ -29,7 +29,7 @@ impl Scheduler {
         }
         self.publish_log_level();
         let repeats = self.streams.repeats(job.stream);
-        if job.state.is_some() || !repeats.stand_for(job.args) {
+        if job.state.is_some() || !repeats.is_clean_for(job.args) {
             return self.stage_and_commit(job, worker);
         }
         let wait = match repeats.producer() {

@@ -64,9 +64,9 @@ impl Tracer {
         })
     }
 
-    /// This thread has spent the time `since` on something.
+    /// Records a bar on this thread's track, from `since` until now.
     #[cold]
-    pub(crate) fn on_own_time(&mut self, category: &str, name: &str, since: u64) {
+    pub(crate) fn record_thread_slice(&mut self, category: &str, name: &str, since: u64) {
         let track = self.own_track();
         self.file.slice(track, (category, name), (since, trace_clock()), &json!({}));
     }

@@ -6,10 +6,11 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::SeqCst};
 
 use chipfork::{Builder, Code};
+use chipfork_tests::process::status_field;
 use chipfork_tests::{assert_says, builder, failure};
 use rustix::fs::{Mode, OFlags};
 
-use crate::support::{Start, exercise, in_worker, replace, rest, skip, status_field};
+use crate::support::{Start, exercise, in_worker, replace, rest, skip};
 
 crate::scenario::scenarios![
     main_does_not_run_again,
@@ -96,7 +97,7 @@ fn set_deed(deed: &str) {
 fn a_constructor_may_start_a_thread(start: Start) {
     set_deed("thread");
     let runtime = start.runtime();
-    assert_eq!(status_field(&runtime.supervisor_pid().unwrap().to_string(), "Threads"), "2");
+    assert_eq!(status_field(runtime.supervisor_pid().unwrap(), "Threads"), "2");
     for _ in 0..3 {
         replace(&runtime, runtime.host(0).unwrap());
     }
@@ -142,7 +143,7 @@ fn processes_have_readable_names_and_their_own_groups(start: Start) {
     ];
     for (pid, name) in processes {
         let pid = rustix::process::Pid::from_raw(pid.unwrap() as i32).unwrap();
-        assert_eq!(status_field(&pid.to_string(), "Name"), name);
+        assert_eq!(status_field(pid, "Name"), name);
         assert_eq!(rustix::process::getpgid(Some(pid)), Ok(pid));
     }
     assert_eq!(status_field("self", "Name"), own_name);

@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use chipfork::{Code, Error, Event, RestartPolicy, Result};
+use chipfork_tests::process::status_field;
 use chipfork_tests::{PATIENCE, assert_says, builder, failure, process};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 
 use crate::mounts::mount_privately;
-use crate::support::{Start, compute, exercise, in_worker, replace, status_field};
+use crate::support::{Start, compute, exercise, in_worker, replace};
 
 crate::scenario::scenarios![
     the_supervisor_and_standbys_outlive_notices,
@@ -37,7 +38,7 @@ fn the_supervisor_and_standbys_outlive_notices(start: Start) {
     }
     // The standby must have taken its signals before it is promoted.
     chipfork_tests::eventually("no signal is pending", || {
-        u64::from_str_radix(&status_field(&standby.to_string(), "ShdPnd"), 16) == Ok(0)
+        u64::from_str_radix(&status_field(standby, "ShdPnd"), 16) == Ok(0)
     });
     // Workers were not asked to ignore anything, and neither does a standby that has become one.
     for is_promoted in [false, true] {

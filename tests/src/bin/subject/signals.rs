@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use chipfork::{Code, Runtime};
+use chipfork_tests::process::status_field;
 use chipfork_tests::{Gate, builder, eventually, failure, process};
 use rustix::process::{Pid, Signal, WaitOptions};
 use tracing::subscriber::set_global_default;
 
 use crate::copies::Listener;
-use crate::support::{Start, compute, exercise, fork_copy, in_worker, replace, status_field};
+use crate::support::{Start, compute, exercise, fork_copy, in_worker, replace};
 
 crate::scenario::scenarios![
     handlers_masks_and_dispositions_are_unchanged,

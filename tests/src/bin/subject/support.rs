@@ -139,10 +139,3 @@ pub fn rest() -> ! {
 pub fn exists(name: &str) -> bool {
     std::fs::exists(format!("/dev/shm{name}")).unwrap()
 }
-
-/// A field of the `status` file in a directory of `/proc`.
-pub fn status_field(directory: &str, field: &str) -> String {
-    let status = std::fs::read_to_string(format!("/proc/{directory}/status")).unwrap();
-    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-    value.expect("a field of this name").trim().into()
-}

@@ -105,7 +105,7 @@ static void a_group_cancels_some_ranks_and_drops_those_not_selected(void) {
 
     OK(chipfork_group_submit(group, kernel_of(runtime, own_rank), calls, 2, &task));
     OK(chipfork_task_wait(task, PATIENCE));
-    OK(chipfork_task_select_rank(task, 1));
+    OK(chipfork_task_result_of(task, 1));
     REQUIRE(reply_of(task, 0) == 1);
     FAILS(chipfork_task_reply(task, 1, &(const void *){0}, &(size_t){0}), INVALID_ARGUMENT, "no rank 1");
 }

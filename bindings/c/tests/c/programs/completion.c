@@ -130,7 +130,7 @@ static void a_group_is_ready_at_its_first_error_and_each_rank_has_its_own(void) 
     chipfork_call calls[] = {{.size = sizeof *calls}, {sizeof *calls, NULL, 0, "rank one", 9, NULL}};
     OK(chipfork_group_submit(group, kernel, calls, 2, &task));
     OK(chipfork_task_on_ready(task, note, &seen));
-    FAILS(chipfork_task_select_rank(task, 0), INVALID_ARGUMENT, "callback");
+    FAILS(chipfork_task_result_of(task, 0), INVALID_ARGUMENT, "callback");
     FAILS(chipfork_task_wait_rank(task, 0, 0), DEADLINE_EXCEEDED, "");
     OK(chipfork_signal_set(first, 1));
     OK(chipfork_task_wait_rank(task, 0, PATIENCE));
@@ -139,7 +139,7 @@ static void a_group_is_ready_at_its_first_error_and_each_rank_has_its_own(void) 
     REQUIRE(was(seen, CHIPFORK_KERNEL_FAILED));
     FAILS(chipfork_task_wait_rank(task, 1, 0), KERNEL_FAILED, "rank one");
     FAILS(chipfork_task_wait_rank(task, 2, 0), INVALID_ARGUMENT, "no rank 2");
-    OK(chipfork_task_select_rank(task, 0));
+    OK(chipfork_task_result_of(task, 0));
     REQUIRE(reply_of(task, 0) == 7);
 
     seen.calls = 0;

@@ -17,10 +17,10 @@ static KERNEL(die) {
 int main(void) {
     chipfork_main();
     uint32_t cpu = 1023, standby, successor;
-    chipfork_affinity pinned = {chip(0), &cpu, 1};
+    chipfork_worker_cpus pinned = {chip(0), &cpu, 1};
     chipfork_options options = with_chips(1);
-    options.affinity = &pinned;
-    options.affinity_count = 1;
+    options.worker_cpus = &pinned;
+    options.worker_cpus_count = 1;
     options.standby = 1;
     chipfork_runtime *runtime;
     FAILS(chipfork_start(&options, &runtime), INVALID_ARGUMENT, "CPU 1023");

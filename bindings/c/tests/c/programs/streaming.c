@@ -116,8 +116,8 @@ static void one_rank_answers_and_another_fails_later(void) {
     chipfork_call calls[] = {call_with(NULL, 0), call_with(NULL, 0)};
     OK(chipfork_group_create(runtime, (uint32_t[]){0, 1}, 2, &group));
     OK(chipfork_group_submit(group, kernel_of(runtime, only_rank_1_is_quick), calls, 2, &task));
-    FAILS(chipfork_task_select_rank(task, 2), INVALID_ARGUMENT, "no rank 2");
-    OK(chipfork_task_select_rank(task, 1));
+    FAILS(chipfork_task_result_of(task, 2), INVALID_ARGUMENT, "no rank 2");
+    OK(chipfork_task_result_of(task, 1));
     REQUIRE(reply_of(task, 0) == 11);
     OK(run(stream, kernel_of(runtime, refuse)));
     FAILS(chipfork_sync(runtime, PATIENCE), IO, "no such key");

@@ -117,7 +117,8 @@ class _AfterTorch:
         if name != "torch":
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in later)), None)
+        specs = (finder.find_spec(name, path) for finder in later if hasattr(finder, "find_spec"))
+        spec = next(filter(None, specs), None)
         if spec and spec.loader:
             loader, execute = spec.loader, spec.loader.exec_module
 

@@ -13,6 +13,7 @@ from collections import deque
 from concurrent.futures import Future, wait
 
 from .._errors import Error
+from .._outcome import thread_for
 from .._runtime import Runtime
 from . import imports, scratch, script, store
 from .attempt import Attempt, command
@@ -139,14 +140,7 @@ class Job:
     def _next_round(self) -> Round:
         """On a thread, since no signal interrupts a rendezvous."""
         joined: Future[Round] = Future()
-
-        def join() -> None:
-            try:
-                joined.set_result(self._nodes.next_round())
-            except BaseException as raised:
-                joined.set_exception(raised)
-
-        self._joining = threading.Thread(target=join, name="rendezvous", daemon=True)
+        self._joining = thread_for(joined, self._nodes.next_round, "rendezvous")
         self._joining.start()
         while not wait([joined], 0.05).done:
             self._raise_if_signalled()

@@ -7,10 +7,11 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from .._environment import environment
 from .failure import Failure, Kind, LaunchError, first_cause
 from .nodes import Others, Place, Round
 from .options import Options
@@ -156,17 +157,9 @@ class Rendezvous:
             self._ranks_store.close()
 
 
-@contextlib.contextmanager
-def _unshared_store() -> Iterator[None]:
+def _unshared_store() -> contextlib.AbstractContextManager[None]:
     """Has c10d publish node 0's address in each round, and start no store for the ranks."""
-    before = os.environ.get(_UNSHARED)
-    os.environ[_UNSHARED] = "1"
-    try:
-        yield
-    finally:
-        del os.environ[_UNSHARED]
-        if before is not None:
-            os.environ[_UNSHARED] = before
+    return environment({os.fsencode(_UNSHARED): b"1"})
 
 
 def _wait_for(condition: Callable[[], bool], seconds: float) -> None:

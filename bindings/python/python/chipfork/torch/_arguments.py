@@ -5,19 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import torch.distributed as dist
 from torch import Tensor
 
+from .._layout import Op
 from ._work import Work
 
 T = TypeVar("T")
 
-_NAMES = "sum", "avg", "product", "min", "max", "bit_and", "bit_or", "bit_xor"
 _OPS = {
     hash(dist.ReduceOp(getattr(dist.ReduceOp, name.replace("bit_", "b").upper()))): name
-    for name in _NAMES
+    for name in get_args(Op)
 }
 """An operation's hash is its number, and is far quicker to get than its `op`."""
 

@@ -66,7 +66,8 @@ class Snapshot(pickle.Pickler):
             return None
         shape, strides = tuple(value.shape), value.stride()
         # Tied weights are kept once.
-        key = value.device, value.data_ptr(), value.dtype, shape, strides, value.is_conj()
+        signs = value.is_conj(), value.is_neg()
+        key = value.device, value.data_ptr(), value.dtype, shape, strides, signs
         if key not in self._tensors:
             if not value.is_contiguous():
                 strides = torch.empty_like(value, device="meta").stride()

@@ -32,7 +32,7 @@ class KVCache:
         return patched(worker_utils, "_allocate_kv_cache_buffer", self._allocate)
 
     @contextlib.contextmanager
-    def spared(self, runner: Any) -> Iterator[None]:
+    def preserved(self, runner: Any) -> Iterator[None]:
         """Has a warm-up write only to the null block, and checks that it did."""
         if self._before is None:
             yield

@@ -155,7 +155,7 @@ class Rank:
             elif call.method == "compile_or_warm_up_model":
                 # The CPU has no graphs to capture, so its first step need not wait for this.
                 if not is_on_cpu:
-                    with self.kv_cache.spared(worker.model_runner):
+                    with self.kv_cache.preserved(worker.model_runner):
                         self._run(call)
             elif call.method in ("add_lora", "pin_lora"):
                 try:

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from multiprocessing import shared_memory
 from pathlib import Path
 
+from .._environment import environment
+
 _SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "chipfork-vllm-"
 _OWNER = "owner"
@@ -39,18 +41,14 @@ class Scratch:
     @contextlib.contextmanager
     def for_message_queues(self) -> Iterator[None]:
         """Puts the sockets and shared memory that a rank makes meanwhile here too."""
-        prefix, variable = self._folder.name, "VLLM_RPC_BASE_PATH"
-        names, base_path = vars(shared_memory), os.environ.get(variable)
+        prefix, names = self._folder.name, vars(shared_memory)
         make_filename = names["_make_filename"]
         names["_make_filename"] = lambda: f"/{prefix}-{secrets.token_hex(8)}"
-        os.environ[variable] = str(self._folder)
         try:
-            yield
+            with environment({b"VLLM_RPC_BASE_PATH": bytes(self._folder)}):
+                yield
         finally:
             names["_make_filename"] = make_filename
-            del os.environ[variable]
-            if base_path is not None:
-                os.environ[variable] = base_path
 
     def remove(self) -> None:
         _remove(self._folder)
