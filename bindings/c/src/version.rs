@@ -8,9 +8,9 @@ pub const CHIPFORK_VERSION_MAJOR: u32 = 0;
 /// Its second number.
 pub const CHIPFORK_VERSION_MINOR: u32 = 1;
 /// Its third number.
-pub const CHIPFORK_VERSION_PATCH: u32 = 0;
+pub const CHIPFORK_VERSION_PATCH: u32 = 1;
 
-/// The version of the library that is loaded, such as "0.1.0". It may differ from the header's.
+/// The version of the library that is loaded, such as "0.1.1". It may differ from the header's.
 #[unsafe(no_mangle)]
 pub extern "C" fn chipfork_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()

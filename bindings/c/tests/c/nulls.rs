@@ -21,7 +21,9 @@ fn arguments(parameter: &str) -> (String, Option<&'static str>) {
             );
         }
         // What a receive has got may be ignored.
-        "uint32_t *" | "size_t *" if ["source", "received"].contains(&name) => return ("NULL".into(), None),
+        "uint32_t *" | "size_t *" if ["source", "received"].contains(&name) => {
+            return ("NULL".into(), None);
+        }
         _ if ["destroy", "user_data"].contains(&name) => return ("NULL".into(), None),
         _ if name == "device" => return ("0".into(), None),
         "chipfork_ready_fn" => "callback".into(),
