@@ -25,9 +25,11 @@ pub(crate) trait Awaited: Send + Sync {
     fn outcome(&self) -> Result<()>;
 }
 
+type Callback = Box<dyn FnOnce(&Result<()>) + Send>;
+
 /// What to do once a task is ready.
 pub(crate) enum Action {
-    Call(Box<dyn FnOnce(&Result<()>) + Send>),
+    Call(Callback),
     /// Add 1 to this eventfd.
     Signal(File),
 }

@@ -29,9 +29,9 @@ pub type chipfork_ready_fn = Option<
 /// death or the close, and if the task has ended already. If this call fails, it is never called.
 /// A task can have several, and its handle may be released meanwhile.
 ///
-/// All of a runtime's callbacks run on one thread of the library, one at a time, and never within
-/// a call of yours. That thread holds no lock and blocks all signals. A callback may call any
-/// function, but while it waits, so do other callbacks and descriptors. `chipfork_close` and
+/// All of a runtime's callbacks run on one thread of the library, one at a time, and possibly
+/// before this call returns. That thread holds no lock and blocks all signals. A callback may call
+/// any function, but while it waits, so do other callbacks and descriptors. `chipfork_close` and
 /// `chipfork_runtime_release` wait for the callbacks, unless one of those has called them.
 ///
 /// A failure counts as seen when the callback gets it. A `chipfork_sync` or `chipfork_close` that

@@ -71,7 +71,8 @@ impl Awaited for chipfork_task {
 
 impl chipfork_task {
     pub(crate) fn when_ready(self: &Arc<Self>, action: Action) -> Result<()> {
-        self.callbacks.add(self.clone(), action)
+        // A callback may free the task before `add` returns, so nothing is borrowed from it.
+        self.callbacks.clone().add(self.clone(), action)
     }
 
     fn inner(&self) -> Result<&AnyTask> {
