@@ -39,7 +39,7 @@ impl Chip {
     /// As [`Self::device_malloc`], for async code. If the future is dropped, the memory is freed.
     ///
     /// # Errors
-    /// As [`Self::device_malloc`].
+    /// As [`Self::device_malloc`], but it has no limit on how long it waits for memory.
     pub async fn device_malloc_async<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         let entry =
             BufferEntry { owner: self.index(), ..entry_for::<T>(Backing::DeviceMalloc, len)? };

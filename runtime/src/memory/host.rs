@@ -84,7 +84,7 @@ impl Runtime {
     /// buffers that queued tasks still use.
     ///
     /// # Errors
-    /// As [`Self::fork_shm`].
+    /// As [`Self::fork_shm`], but it has no limit on how long it waits for memory.
     pub async fn fork_shm_async<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         fork_shm_async(&self.core, len).await
     }
