@@ -69,7 +69,7 @@ fn an_io_error_converts_both_ways() -> chipfork::Result<()> {
     assert_eq!(Error::from(converted).facts(), error.facts());
     let late = io::Error::from(Error::new(Code::DeadlineExceeded, "late"));
     assert_eq!(late.kind(), io::ErrorKind::TimedOut);
-    failure(Err::<(), _>(late).map_err(Error::from), Code::DeadlineExceeded);
+    failure(Err::<(), _>(Error::from(late)), Code::DeadlineExceeded);
 
     // A kernel's own `io::Error` is like any other error of its own.
     let plain = rt.kernel(|path: &str| std::fs::read(path))?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use chipfork::{Backing, Code, Grant};
-use chipfork_tests::{Gate, Rig, builder, eventually, failure, process};
+use chipfork_tests::{Gate, Rig, builder, failure, process};
 
 use crate::support::{BACKINGS, add, allocate, path_of, sum, sum_after};
 

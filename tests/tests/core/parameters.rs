@@ -104,7 +104,8 @@ fn bytes_in_a_list_or_option_are_told_from_values() -> chipfork::Result<()> {
     let join = rt
         .kernel(|parts: Vec<&[u8]>, end: Option<&[u8]>| [&parts.concat(), end.unwrap()].concat())?;
     assert_eq!(host.submit(&join, ([&bytes, &bytes], Some(&bytes)))?.wait()?, b"ababab");
-    let named: Kernel<(Optional<Read<u8>>, List<Read<u8>>), _> =
+    type Parameters = (Optional<Read<u8>>, List<Read<u8>>);
+    let named: Kernel<Parameters, _> =
         rt.kernel(|first: Option<&[u8]>, rest: Vec<&[u8]>| (first.is_some(), rest.len()))?;
     assert_eq!(host.submit(&named, (None, [&bytes]))?.wait()?, (false, 1));
     let values = rt.kernel(|list: Vec<u8>, option: Option<u8>| (list, option))?;

@@ -6,8 +6,7 @@ use std::time::Duration;
 use chipfork::{
     Builder, Code, Error, RestartPolicy, Result, Worker, WorkerId, WorkerInfo, standby,
 };
-use chipfork_tests::process::{self, Signal};
-use chipfork_tests::{PATIENCE, Rig, builder, eventually, failure};
+use chipfork_tests::{PATIENCE, Rig, builder, eventually, failure, process};
 
 use crate::support::{AGES, BRIEF, hang, kill, outcome, rig_with, segfault, serving};
 

@@ -7,8 +7,7 @@ use std::time::Duration;
 use chipfork::{
     Builder, Code, Context, Error, Event, Events, Out, Result, Runtime, Task, Worker, WorkerId,
 };
-use chipfork_tests::process::{self, Signal};
-use chipfork_tests::{GateKey, PATIENCE, Rig, builder, eventually, failure};
+use chipfork_tests::{GateKey, PATIENCE, Rig, builder, eventually, failure, process};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 /// A deadline or timeout that is meant to pass.

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use chipfork::{Access, Code};
-use chipfork_tests::{Gate, PATIENCE, Rig, assert_says, eventually, failure};
+use chipfork_tests::{Gate, PATIENCE, Rig, assert_says, eventually, failure, process};
 
 use crate::support::{
     BRIEF, cut_short, fill_across_gate, first_cause, incarnation, outcome, rig_with, serving, sum,

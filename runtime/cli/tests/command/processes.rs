@@ -31,7 +31,7 @@ fn hung_application() {
 fn runtime_is_inspected_while_all_its_processes_are_stopped() {
     let subject = Subject::start(hung_application);
     let [application, supervisor, worker] = [subject.pid(), subject.numbers[0], subject.numbers[1]];
-    [application, supervisor, worker].into_iter().for_each(stop);
+    [application, supervisor, worker].into_iter().for_each(process::stop);
     let expected = format!(
         "application pid {application} (stopped), supervisor pid {supervisor} (stopped)
 host worker 0: ready, pid {worker} (stopped), incarnation 0

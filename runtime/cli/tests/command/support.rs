@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::mpsc::Sender;
 
-use chipfork_tests::{deadline, eventually, process, skip};
+use chipfork_tests::{deadline, skip};
 use serde_json::Value;
 
 pub const CHIPFORK: &str = env!("CARGO_BIN_EXE_chipfork");
