@@ -39,7 +39,7 @@
 #define CHIPFORK_VERSION_MINOR 1
 
 // Its third number.
-#define CHIPFORK_VERSION_PATCH 0
+#define CHIPFORK_VERSION_PATCH 1
 
 // It has windows, and they outlive its worker.
 #define CHIPFORK_CAPABILITY_WINDOWS 1
@@ -184,14 +184,14 @@ typedef chipfork_status (*chipfork_init_fn)(const struct chipfork_worker_info *w
 typedef uint32_t chipfork_restart;
 
 // The CPUs that one worker, its replacements and its standbys run on.
-typedef struct chipfork_affinity {
+typedef struct chipfork_worker_cpus {
     // The worker.
     struct chipfork_worker_id worker;
     // Its CPUs, as Linux numbers them.
     const uint32_t *cpus;
     // Their number.
     size_t cpu_count;
-} chipfork_affinity;
+} chipfork_worker_cpus;
 
 // Frees what `data` points to. An exception that leaves it aborts the worker.
 typedef void (*chipfork_destroy_fn)(void *data);
@@ -251,9 +251,9 @@ typedef struct chipfork_options {
     // The path for a timeline of every task, which Perfetto opens. It is whole after the close.
     const char *trace;
     // The workers that are pinned to CPUs.
-    const struct chipfork_affinity *affinity;
+    const struct chipfork_worker_cpus *worker_cpus;
     // Their number.
-    size_t affinity_count;
+    size_t worker_cpus_count;
     // 1 to fork each worker's successor ahead. It opens its chip and runs the hook when it takes over.
     uint64_t standby;
     // 1 if a rank's error in a group task restarts the group before its next task.
@@ -782,7 +782,7 @@ typedef uint32_t chipfork_kill_point;
 extern "C" {
 #endif // __cplusplus
 
-// The version of the library that is loaded, such as "0.1.0". It may differ from the header's.
+// The version of the library that is loaded, such as "0.1.1". It may differ from the header's.
 const char *chipfork_version(void);
 
 // The error of this thread's last failed call, or NULL. It lives until the next one fails, or until
@@ -1446,14 +1446,14 @@ chipfork_status chipfork_comm_send(const struct chipfork_comm *comm,
                                    uint32_t tag);
 
 // Receives a message from rank `from`, or `CHIPFORK_ANY_RANK`, into the start of `data`. Stores its
-// `sender` and the number of elements `received`; either may be NULL. Gives `INVALID_PROGRAM` if the
+// `source` and the number of elements `received`; either may be NULL. Gives `INVALID_PROGRAM` if the
 // message is longer, or has other elements.
 chipfork_status chipfork_comm_recv(const struct chipfork_comm *comm,
                                    struct chipfork_array data,
                                    chipfork_element element,
                                    uint32_t from,
                                    uint32_t tag,
-                                   uint32_t *sender,
+                                   uint32_t *source,
                                    size_t *received);
 
 // Starts a send, and returns at once. It keeps `data`: leave that alone, and valid, until the
@@ -1475,7 +1475,7 @@ chipfork_status chipfork_comm_irecv(const struct chipfork_comm *comm,
 
 // Waits until the request is over, and answers as `chipfork_comm_recv` does. It can be called again.
 chipfork_status chipfork_request_wait(const struct chipfork_request *request,
-                                      uint32_t *sender,
+                                      uint32_t *source,
                                       size_t *received);
 
 // Says at once whether the request is over. If it has failed, this gives its error.
@@ -1529,9 +1529,9 @@ chipfork_status chipfork_task_release(struct chipfork_task *task);
 // death or the close, and if the task has ended already. If this call fails, it is never called.
 // A task can have several, and its handle may be released meanwhile.
 //
-// All of a runtime's callbacks run on one thread of the library, one at a time, and never within
-// a call of yours. That thread holds no lock and blocks all signals. A callback may call any
-// function, but while it waits, so do other callbacks and descriptors. `chipfork_close` and
+// All of a runtime's callbacks run on one thread of the library, one at a time, and possibly
+// before this call returns. That thread holds no lock and blocks all signals. A callback may call
+// any function, but while it waits, so do other callbacks and descriptors. `chipfork_close` and
 // `chipfork_runtime_release` wait for the callbacks, unless one of those has called them.
 //
 // A failure counts as seen when the callback gets it. A `chipfork_sync` or `chipfork_close` that
