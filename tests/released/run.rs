@@ -9,11 +9,18 @@ use tempfile::TempDir;
 const HERE: &str = env!("CARGO_MANIFEST_DIR");
 
 /// Each release's folder, its Rust program, and the SHA-256 of its `SHA256SUMS`.
-const RELEASES: &[(&str, &str, &str)] = &[(
-    "0.1.0",
-    env!("CARGO_BIN_EXE_released-0-1-0"),
-    "6fce6bc8648cf0b8d4c0d548c0d1abbfe1bb304ef7a3b64decec4974943774a7",
-)];
+const RELEASES: &[(&str, &str, &str)] = &[
+    (
+        "0.1.0",
+        env!("CARGO_BIN_EXE_released-0-1-0"),
+        "6fce6bc8648cf0b8d4c0d548c0d1abbfe1bb304ef7a3b64decec4974943774a7",
+    ),
+    (
+        "0.1.1",
+        env!("CARGO_BIN_EXE_released-0-1-1"),
+        "0fa0ab8cb8e0716e0f614b241dd524478a6f421e65e914c42cd91b8aea5d0d36",
+    ),
+];
 
 /// A command that runs in `folder`, under a deadline.
 fn command(folder: &Path, program: impl AsRef<Path>) -> Command {
