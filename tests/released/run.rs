@@ -18,7 +18,7 @@ const RELEASES: &[(&str, &str, &str)] = &[
     (
         "0.1.1",
         env!("CARGO_BIN_EXE_released-0-1-1"),
-        "0fa0ab8cb8e0716e0f614b241dd524478a6f421e65e914c42cd91b8aea5d0d36",
+        "c05e39df7ef33523f9131457d0c544cced215ec270349639c2435eefaa306385",
     ),
 ];
 

@@ -350,7 +350,7 @@ static void faults(void) {
     REQUIRE(!strcmp(chipfork_error_fact(chipfork_last_error(), "available"), "8"));
     SIZED(chipfork_fault, refused, .status = CHIPFORK_DISPATCH_FAILED, .text = "refused", .driver_code = -7);
     for (int i = 0; i < 3; i++) {
-        refused.it.site = INTS(CHIPFORK_SITE_IMPORT, CHIPFORK_SITE_COMPILE, CHIPFORK_SITE_DISPATCH)[i];
+        refused.it.site = (chipfork_site[]){CHIPFORK_SITE_IMPORT, CHIPFORK_SITE_COMPILE, CHIPFORK_SITE_DISPATCH}[i];
         OK(chipfork_testing_disarm(runtime, CHIP(0)) || chipfork_testing_fail_next(runtime, CHIP(0), &refused.it));
     }
     FAILS(chipfork_task_wait(submit(stream, refuse, NULL), PATIENCE), DISPATCH_FAILED);
@@ -362,6 +362,9 @@ static void faults(void) {
     FAILS(chipfork_task_wait(submit(stream, refuse, NULL), PATIENCE), WORKER_DIED);
     finish();
 }
+
+static const chipfork_destroy_fn a_destructor = destroy;
+static const chipfork_ready_fn a_callback = on_ready;
 
 int main(void) {
     chipfork_main();

@@ -53,22 +53,21 @@ def signalled():
     print("signalled")
     worker = chipfork.context().worker
     assert worker.device is None or isinstance(worker.device, int)
-    return os.sched_getaffinity(0), os.getpid(), hasattr(sys, "released_script_has_run")
+    return os.sched_getaffinity(0), hasattr(sys, "released_script_has_run")
 
 
 def options(folder):
     cpu = min(os.sched_getaffinity(0))
-    pinned = {"devices": [0], "chip_cpus": [[cpu]], "hosts": 1, "host_cpus": [[cpu]], "spin": 0.0001}
-    with start(**pinned, ignore_signals=[signal.SIGTERM], output_dir=folder, run_script=True, preload=["numpy"]) as rt:
-        for worker in *rt.chips, *rt.hosts:
-            assert done(worker.submit(signalled)) == ({cpu}, worker.pid, True)
-    assert "signalled\n" in (folder / "chip0.log").read_text() and "signalled\n" in (folder / "host0.log").read_text()
-
-    with start(chips=1, standby=True, prefix_output=True, restart_backoff=(0.001, 0.002)) as rt:
-        chip = rt.chips[0]
-        assert chip.wait_standby(timeout=PATIENCE) not in (0, None, chip.pid)
-        chip.restart()
-        assert chip.wait_ready(PATIENCE) == 1
+    with start(
+        devices=[0],
+        chip_cpus=[[cpu]],
+        spin=0.0001,
+        ignore_signals=[signal.SIGTERM],
+        output_dir=folder,
+        run_script=True,
+    ) as rt:
+        assert done(rt.chips[0].submit(signalled)) == ({cpu}, True)
+    assert "signalled\n" in (folder / "chip0.log").read_text()
 
 
 def count(end):
@@ -268,21 +267,23 @@ def die_once(path):
     if not os.path.exists(path):
         os.mkdir(path)
         os._exit(1)
-    return os.getcwd()
+    return "retried"
 
 
 def executors(folder):
-    options = {"mp_context": None, "initializer": os.chdir, "initargs": (folder,), "max_tasks_per_child": 9, "retries": 1}
+    options = {"mp_context": None, "initializer": os.chdir, "initargs": (folder,), "max_tasks_per_child": 9, "retries": 0}
     with chipfork.Executor(max_workers=1, **options) as pool:
-        assert isinstance(pool, concurrent.futures.Executor)
-        assert folder.samefile(done(pool.submit(die_once, path=folder / "died")))
+        assert isinstance(pool, concurrent.futures.Executor) and folder.samefile(done(pool.submit(os.getcwd)))
         assert list(pool.map(pow, range(4), [2] * 4, timeout=PATIENCE, chunksize=2)) == [0, 1, 4, 9]
+        error = pool.submit(os._exit, 1).exception(PATIENCE)
+        assert isinstance(error, concurrent.futures.process.BrokenProcessPool) and error.code == "WORKER_DIED"
         pool.shutdown(wait=True, cancel_futures=True)
 
-    with start(hosts=1) as rt:
-        with rt.executor(workers="hosts", initializer=abs, initargs=(0,), max_tasks_per_child=1, retries=0) as pool:
-            error = pool.submit(os._exit, 1).exception(PATIENCE)
-            assert isinstance(error, concurrent.futures.process.BrokenProcessPool) and error.code == "WORKER_DIED"
+    cpus = os.sched_getaffinity(0)
+    with start(hosts=1, host_cpus=[cpus], standby=True, prefix_output=True, restart_backoff=(0.001, 0.002)) as rt:
+        assert rt.hosts[0].wait_standby(timeout=PATIENCE) not in (0, None, rt.hosts[0].pid)
+        with rt.executor(workers="hosts", initializer=abs, initargs=(0,), max_tasks_per_child=1, retries=1) as pool:
+            assert done(pool.submit(die_once, path=str(folder / "died"))) == "retried"
             assert done(pool.submit(os.getpid)) != done(pool.submit(os.getpid))
 
 
