@@ -15,7 +15,7 @@ from ._work import Work
 
 T = TypeVar("T")
 
-_OPS = {
+_OPS: dict[int, str] = {
     hash(dist.ReduceOp(getattr(dist.ReduceOp, name.replace("bit_", "b").upper()))): name
     for name in get_args(Op)
 }
