@@ -7,7 +7,7 @@ use chipfork_shm::Socket;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::exit::{Exit, oom_kills};
-use super::parent_death::ParentDeathPipe;
+use super::parent_death::ParentDeathPipes;
 use crate::procfs;
 
 /// Why the supervisor killed a worker.
@@ -53,14 +53,14 @@ pub(super) struct Child {
     killed: Option<Kill>,
     /// The machine's count of out-of-memory kills when the worker was forked.
     oom_kills: Option<u64>,
-    _death_pipe: ParentDeathPipe,
+    _death_pipes: ParentDeathPipes,
 }
 
 impl Child {
     pub(super) fn new(
         pid: Pid,
         link: Socket,
-        death_pipe: ParentDeathPipe,
+        death_pipes: ParentDeathPipes,
         ready_by: Option<Instant>,
     ) -> Self {
         Self {
@@ -72,7 +72,7 @@ impl Child {
             stack: None,
             killed: None,
             oom_kills: oom_kills(),
-            _death_pipe: death_pipe,
+            _death_pipes: death_pipes,
         }
     }
 

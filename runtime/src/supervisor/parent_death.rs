@@ -5,24 +5,37 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{self, Pid, Signal};
+use rustix::process::{self, Pid, Resource, Signal};
 
 /// Linux's number on every architecture that chipfork runs on. The libc crate lacks it.
 const F_SETSIG: i32 = 10;
 
-/// A pipe of which the supervisor holds both ends. Whichever closes first, the kernel signals the
+/// What the supervisor holds for a worker with two pipes: their ends, and the worker's socket.
+const DESCRIPTORS_PER_WORKER: u64 = 5;
+
+/// Pipes of which the supervisor holds both ends. Whichever end closes first, the kernel signals the
 /// owner of the other: the worker's process group.
 ///
 /// This works even if the worker is already dead, and its children have closed their inherited
 /// descriptors. The parent-death signal reaches only the worker.
-pub(super) struct ParentDeathPipe([OwnedFd; 2]);
+pub(super) struct ParentDeathPipes(Vec<OwnedFd>);
 
-impl ParentDeathPipe {
-    pub(super) fn new() -> io::Result<Self> {
-        Ok(Self(pipe_with(PipeFlags::CLOEXEC)?.into()))
+impl ParentDeathPipes {
+    /// The pipes for one of this many `workers`, standbys included.
+    ///
+    /// Unlike kill(2), a pipe's signal can miss a process that is forked at that instant. The second
+    /// pipe's signal reaches it. That pipe is left out where descriptors are short.
+    pub(super) fn new(workers: usize) -> io::Result<Self> {
+        let limit = process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let is_short = workers as u64 * DESCRIPTORS_PER_WORKER > limit / 2;
+        let mut ends = Vec::new();
+        for _pipe in 0..if is_short { 1 } else { 2 } {
+            ends.extend(<[_; 2]>::from(pipe_with(PipeFlags::CLOEXEC)?));
+        }
+        Ok(Self(ends))
     }
 
-    /// In a new worker, which leads its group: arms both ends, and closes its copies of them.
+    /// In a new worker, which leads its group: arms every end, and closes its copies of them.
     pub(super) fn arm(self, supervisor: Pid) -> io::Result<()> {
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         let group = -process::getpid().as_raw_pid();

@@ -12,7 +12,7 @@ use rustix::process::Pid;
 use super::control::{Inheritance, Setup};
 use super::drivers::initialised_driver;
 use super::output::Output;
-use super::parent_death::ParentDeathPipe;
+use super::parent_death::ParentDeathPipes;
 use super::{process, signals};
 
 /// The part of the supervisor's state that each worker keeps after the fork.
@@ -29,7 +29,7 @@ pub(super) struct WorkerTemplate {
 
 /// The two sides of a fork.
 pub(super) enum Forked {
-    Parent { pid: Pid, link: Socket, death_pipe: ParentDeathPipe },
+    Parent { pid: Pid, link: Socket, death_pipes: ParentDeathPipes },
     Child(NewWorker),
 }
 
@@ -40,18 +40,23 @@ pub(super) struct NewWorker {
     generation: Option<(u32, u32)>,
     supervisor: Pid,
     link: Link,
-    death_pipe: ParentDeathPipe,
+    death_pipes: ParentDeathPipes,
 }
 
-pub(super) fn fork_worker(id: WorkerId, generation: Option<(u32, u32)>) -> io::Result<Forked> {
+/// Forks one of this many `workers`, standbys included.
+pub(super) fn fork_worker(
+    id: WorkerId,
+    generation: Option<(u32, u32)>,
+    workers: usize,
+) -> io::Result<Forked> {
     let (ours, theirs) = Socket::pair()?;
-    let death_pipe = ParentDeathPipe::new()?;
+    let death_pipes = ParentDeathPipes::new(workers)?;
     let supervisor = rustix::process::getpid();
     Ok(match process::fork_from_supervisor()? {
-        Some(pid) => Forked::Parent { pid, link: ours, death_pipe },
+        Some(pid) => Forked::Parent { pid, link: ours, death_pipes },
         None => {
             let link = Link::new(theirs);
-            Forked::Child(NewWorker { id, generation, supervisor, link, death_pipe })
+            Forked::Child(NewWorker { id, generation, supervisor, link, death_pipes })
         }
     })
 }
@@ -66,7 +71,7 @@ fn process_name(id: WorkerId) -> String {
 impl WorkerTemplate {
     /// Runs the worker in the child, and returns the status to exit with.
     pub(super) fn run_worker(mut self, new_worker: NewWorker) -> i32 {
-        let NewWorker { id, generation, supervisor, link, death_pipe } = new_worker;
+        let NewWorker { id, generation, supervisor, link, death_pipes } = new_worker;
         let (incarnation, epoch) = generation.unwrap_or_default();
         let (name, warm_up) = (process_name(id), self.setup.warm_up.take());
         process::set_name(if generation.is_some() { &name } else { "chipfork-spare" });
@@ -84,7 +89,7 @@ impl WorkerTemplate {
             .environment
             .iter()
             .filter(|(worker, ..)| worker.is_none_or(|worker| worker == id));
-        let prepared = death_pipe
+        let prepared = death_pipes
             .arm(supervisor)
             .and_then(|()| self.output.redirect(self.plane.layout.worker_number(id)))
             .and_then(|()| self.setup.affinity.apply(id))

@@ -9,7 +9,7 @@ use rustix::process::{kill_process, kill_process_group, waitid};
 
 use super::child::Child;
 use super::exit::Exit;
-use super::parent_death::ParentDeathPipe;
+use super::parent_death::ParentDeathPipes;
 use super::poll::{Received, try_receive};
 use super::steps::Steps;
 use crate::procfs;
@@ -26,7 +26,7 @@ struct Process {
     pid: Pid,
     /// `None` once it has closed its end, and is dying.
     link: Option<Socket>,
-    death_pipe: ParentDeathPipe,
+    death_pipes: ParentDeathPipes,
     forked_at: Instant,
     /// When it last reported. `None` while it is idle.
     busy_since: Option<Instant>,
@@ -105,11 +105,11 @@ impl Standby {
         self.received = cell.steps();
     }
 
-    pub(super) fn on_forked(&mut self, pid: Pid, link: Socket, death_pipe: ParentDeathPipe) {
+    pub(super) fn on_forked(&mut self, pid: Pid, link: Socket, death_pipes: ParentDeathPipes) {
         let (link, now) = (Some(link), Instant::now());
         let busy_since = Some(now);
         self.process =
-            Some(Process { pid, link, death_pipe, forked_at: now, busy_since, step: None });
+            Some(Process { pid, link, death_pipes, forked_at: now, busy_since, step: None });
         self.due = None;
     }
 
@@ -181,8 +181,8 @@ impl Standby {
                 && process.busy_since.is_none()
                 && process.send(&StandbyOrder::Promote { incarnation, epoch })
         });
-        if let Some(Process { pid, link: Some(link), death_pipe, .. }) = promoted {
-            return Promotion::Done(Box::new(Child::new(pid, link, death_pipe, ready_by)));
+        if let Some(Process { pid, link: Some(link), death_pipes, .. }) = promoted {
+            return Promotion::Done(Box::new(Child::new(pid, link, death_pipes, ready_by)));
         }
         self.discard();
         Promotion::None

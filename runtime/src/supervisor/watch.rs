@@ -135,10 +135,10 @@ impl Supervisor {
             }
             Promotion::None => {}
         }
-        match fork_worker(id, Some(generation)) {
+        match fork_worker(id, Some(generation), self.most_children()) {
             Ok(Forked::Child(new_worker)) => return Some(new_worker),
-            Ok(Forked::Parent { pid, link, death_pipe }) => {
-                self.mark_spawned(worker, Child::new(pid, link, death_pipe, ready_by));
+            Ok(Forked::Parent { pid, link, death_pipes }) => {
+                self.mark_spawned(worker, Child::new(pid, link, death_pipes, ready_by));
             }
             Err(cause) => {
                 let error = Error::new(
@@ -151,6 +151,10 @@ impl Supervisor {
             }
         }
         None
+    }
+
+    fn most_children(&self) -> usize {
+        self.template.plane.layout.workers() + self.standbys.len()
     }
 
     fn mark_spawned(&mut self, worker: usize, child: Child) {
@@ -174,11 +178,13 @@ impl Supervisor {
     /// Forks one standby that is due. Returns `Some` in that standby.
     fn spawn_standby(&mut self, now: Instant) -> Option<NewWorker> {
         let worker = self.standbys.iter().position(|it| it.due().is_some_and(|due| due <= now))?;
+        let id = self.template.plane.layout.worker_id(worker);
+        let forked = fork_worker(id, None, self.most_children());
         let standby = &mut self.standbys[worker];
-        match fork_worker(self.template.plane.layout.worker_id(worker), None) {
+        match forked {
             Ok(Forked::Child(new_standby)) => return Some(new_standby),
-            Ok(Forked::Parent { pid, link, death_pipe }) => {
-                standby.on_forked(pid, link, death_pipe)
+            Ok(Forked::Parent { pid, link, death_pipes }) => {
+                standby.on_forked(pid, link, death_pipes)
             }
             Err(_) => standby.back_off(),
         }

@@ -196,6 +196,16 @@ fn supervisor_killed_at_any_moment_of_a_start() {
 }
 
 #[test]
+fn supervisor_killed_while_workers_fork() {
+    for start in STARTS.repeat(20) {
+        let subject = Subject::start(&["forking", start], None);
+        subject.await_line("forking");
+        subject.session.signal(subject.supervisor(), Signal::KILL);
+        subject.await_processes(&[subject.pid()]);
+    }
+}
+
+#[test]
 fn a_stopped_supervisor_does_not_hang_close() {
     let shm = PrivateShm::new().ok();
     let subjects = STARTS.map(|start| Subject::resident(start, "looping", shm.as_ref()));

@@ -57,6 +57,7 @@ scenarios! { STARTS =>
     a_wall_clock_that_leaps_back_delays_no_deadline,
 
     twenty_thousand_buffers_live_within_128_descriptors,
+    thirty_workers_live_within_128_descriptors,
     windows_beyond_the_descriptor_limit_are_refused,
     an_application_without_a_free_descriptor_keeps_working,
     a_start_without_enough_descriptors_fails_cleanly,

@@ -10,6 +10,7 @@ use crate::support::{Start, exercise, in_worker, increment, replace};
 
 crate::scenario::scenarios![
     twenty_thousand_buffers_live_within_128_descriptors,
+    thirty_workers_live_within_128_descriptors,
     windows_beyond_the_descriptor_limit_are_refused,
     an_application_without_a_free_descriptor_keeps_working,
     a_start_without_enough_descriptors_fails_cleanly,
@@ -41,6 +42,11 @@ fn twenty_thousand_buffers_live_within_128_descriptors(start: Start) {
     }
     assert_eq!(buffers[19_999].to_vec().unwrap(), [19_999]);
     exercise(&runtime);
+}
+
+fn thirty_workers_live_within_128_descriptors(start: Start) {
+    limit_descriptors();
+    exercise(&start.try_with(builder(28, 2)).unwrap());
 }
 
 fn windows_beyond_the_descriptor_limit_are_refused(start: Start) {

@@ -1,14 +1,16 @@
 //! An application that its test kills, or tells what to do, one line of standard input at a time.
 
+use std::collections::VecDeque;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use chipfork::{Result, Runtime, Task, WorkerInfo};
 use chipfork_tests::{Gate, GateKey, builder};
+use rustix::process::{Signal, WaitOptions, kill_process, wait};
 
 use crate::support::{Start, argument, compute, exists, fork_copy, rest, start_lingerer};
 
-crate::scenario::scenarios![resident];
+crate::scenario::scenarios![resident, forking];
 
 fn spin() {
     loop {
@@ -38,6 +40,26 @@ fn resident(start: Start) {
     report("start", runtime.and_then(|runtime| live(&runtime, phase == "looping")));
     // Whatever is gone by now was not ended by this process's exit.
     std::io::stdin().lines().for_each(drop);
+}
+
+/// Its workers never finish starting: their hooks fork one child after another.
+fn forking(start: Start) {
+    report("start", start.try_with(builder(2, 0).init(fork_forever, ())).map(drop));
+    std::io::stdin().lines().for_each(drop);
+}
+
+fn fork_forever(_: &WorkerInfo, (): ()) -> Result<()> {
+    // A signal takes longer to reach a large group, so more forks overlap it.
+    const CHILDREN: usize = 24;
+    let fork = || fork_copy((), |()| rest()).0;
+    let mut children: VecDeque<_> = (0..CHILDREN).map(|_| fork()).collect();
+    println!("forking");
+    while let Some(oldest) = children.pop_front() {
+        kill_process(oldest, Signal::KILL).unwrap();
+        children.push_back(fork());
+        while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
+    }
+    Ok(())
 }
 
 fn report(what: &str, outcome: Result<()>) {
