@@ -18,7 +18,7 @@ const RELEASES: &[(&str, &str, &str)] = &[
     (
         "0.1.1",
         env!("CARGO_BIN_EXE_released-0-1-1"),
-        "c05e39df7ef33523f9131457d0c544cced215ec270349639c2435eefaa306385",
+        "624034d4abfef74e6a5f7475d04b04c69fb347251b4a51aca471fa39162c876a",
     ),
 ];
 

@@ -81,11 +81,13 @@ impl<T: ?Sized> Answer<T> {
     ///
     /// # Errors
     /// As [`Self::emit`].
+    #[doc(hidden)]
     pub fn try_emit_bytes(&self, item: &[u8]) -> Result<bool> {
         self.channel.try_emit(item)
     }
 
     /// As [`Self::on_stop`], and also when [`Self::try_emit_bytes`] would send an item.
+    #[doc(hidden)]
     pub fn on_room(&self, callback: impl FnOnce() + Send + 'static) {
         self.channel.on_room(Box::new(callback));
     }

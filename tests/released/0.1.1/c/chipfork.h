@@ -1515,10 +1515,10 @@ chipfork_status chipfork_task_cancel(const struct chipfork_task *task, bool *can
 // goes on for the stop grace.
 chipfork_status chipfork_task_stop(const struct chipfork_task *task);
 
-// Makes a group's handle that of one rank, which it then calls 0. Waits no longer include the other
-// ranks, whose replies and items are dropped. Their failures come out of `chipfork_sync` or
-// `chipfork_close`. No other thread may be using the handle. Gives `INVALID_ARGUMENT` while a
-// callback or descriptor waits for the task.
+// Narrows a group's task to one rank. From then on the handle waits only for that rank, and calls
+// that take a rank find it as rank 0. The other ranks still run: their replies and items are
+// dropped, and `chipfork_sync` or `chipfork_close` reports their failures. No other thread may be
+// using the handle. Gives `INVALID_ARGUMENT` while a callback or descriptor waits for the task.
 chipfork_status chipfork_task_result_of(struct chipfork_task *task, uint32_t rank);
 
 // Frees the handle. The task goes on; but if it emits items and they have no reader, its kernel

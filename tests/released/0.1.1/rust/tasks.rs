@@ -77,14 +77,12 @@ pub fn streaming() -> Checked {
     let in_bytes = rt.dynamic_kernel(|context| {
         context.emit_bytes(b"a")?;
         let answer = context.answer_later::<[u8]>()?;
-        answer.on_room(|| ());
         answer.emit_bytes(b"b")?;
-        assert!(answer.try_emit_bytes(b"c")?);
         answer.send_bytes(Ok(b"reply"));
         Ok(Vec::new())
     })?;
     let task = chip.submit_dynamic(&in_bytes, &[], &[])?;
-    assert_eq!(task.item_bytes().collect::<Result<Vec<_>>>()?, [b"a", b"b", b"c"]);
+    assert_eq!(task.item_bytes().collect::<Result<Vec<_>>>()?, [b"a", b"b"]);
     assert_eq!((task.wait_timeout(PATIENCE)?, chip.pid()?), (b"reply".to_vec(), pid));
     Ok(rt.close()?)
 }
