@@ -19,6 +19,8 @@ from faults import at
 from vllm.config import CompilationMode, KVTransferConfig
 from vllm.lora.request import LoRARequest
 
+from chipfork.vllm._scratch import Scratch
+
 
 @pytest.fixture
 def start(model):
@@ -125,7 +127,7 @@ def test_a_compiled_llama_with_a_measured_kv_cache(start, model, tmp_path, monke
     assert engine.computed_tokens() < len(LONG_PROMPT)
 
 
-def test_embeddings_go_on_until_the_supervisor_dies(start, log):
+def test_embeddings_go_on_until_the_supervisor_dies(start, log, monkeypatch):
     engine = start(runner="pooling")
     assert "Recovery is 'weights', because of a pooling model" in log.text
 
@@ -136,9 +138,22 @@ def test_embeddings_go_on_until_the_supervisor_dies(start, log):
     faults.order("kill")
     torch.testing.assert_close(embed(), embed(), atol=1e-4, rtol=0)
 
+    # The executor closes itself on another thread, and `shutdown` must wait for that.
+    removing, shutting_down, removed = (threading.Event() for _ in range(3))
+
+    def remove_late(scratch, remove=Scratch.remove):
+        removing.set()
+        shutting_down.wait(60)
+        remove(scratch)
+        removed.set()
+
+    monkeypatch.setattr(Scratch, "remove", remove_late)
     family = psutil.Process(engine.supervisor).children(recursive=True)
     os.kill(engine.supervisor, signal.SIGKILL)
-    wait_until(lambda: engine.executor.is_failed)
+    assert removing.wait(60) and engine.executor.is_failed
+    shutting_down.set()
+    engine.executor.shutdown()
+    assert removed.is_set()
     assert "supervisor" in log.text
     assert log.text.count("Restarting the ranks") <= 2
     # The supervisor would have removed these files of LLVM's OpenMP.

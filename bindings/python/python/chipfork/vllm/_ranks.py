@@ -117,7 +117,9 @@ class Ranks:
 
     def close(self) -> None:
         if self._is_closed:
-            return
+            # After a failure another thread may still be closing. It holds the lock meanwhile.
+            with self.lock:
+                return
         self._is_closed = True
         seconds = 0 if self.failure else envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS
         with contextlib.suppress(chipfork.Error):
