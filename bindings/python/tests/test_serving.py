@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -137,13 +138,28 @@ def test_a_coroutine_that_has_left_its_stream_never_joins_a_later_task(rt):
 
         def second(self):
             self.is_next_running.set()
-            self.has_tried.wait()
+            assert self.has_tried.wait(DEADLINE)
 
     late = rt.group().create(Late)
     first = late.submit("first")
     late.submit("second").result(DEADLINE)
     errors = first.errors(DEADLINE).values()
     assert [(it.code, "gave up" in it.message) for it in errors] == [("INVALID_PROGRAM", True)] * 2
+
+
+def test_a_peers_failure_before_the_first_await_does_not_cancel_a_coroutine(rt):
+    async def step():
+        context = chipfork.context()
+        if context.rank == 0:
+            await asyncio.sleep(0.001)
+            raise ValueError("on purpose")
+        while not context.should_stop():
+            time.sleep(0.001)  # noqa: ASYNC251
+        # A slow first step, during which the kernel's thread looks for a stop.
+        time.sleep(0.3)  # noqa: ASYNC251
+        await asyncio.sleep(0.01)
+
+    assert list(rt.group().submit(step).errors(DEADLINE)) == [0]
 
 
 def test_a_coroutine_sees_its_peers_failure_and_keeps_its_own_outcome(rt):

@@ -46,7 +46,8 @@ class AsyncCall:
             try:
                 request = self._requests.get(timeout=_STOP_CHECK_SECONDS)
             except Empty:
-                if Call.should_stop():
+                # A peer's failure cancels only a call that keeps its stream.
+                if self._needs_stream and Call.should_stop():
                     on_stop()
                 continue
             if request is None:
